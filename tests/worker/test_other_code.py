@@ -17,7 +17,8 @@ def test_a_job_waits_for_a_worker_whose_code_takes_its_arguments(app, url, queue
         newer = new_mail.enqueue(1, language="de")
         with app.worker():
             # On a busy machine, the worker itself may be a problem for a moment.
-            (problem,) = wait_until(lambda: [one for one in app.problems() if one.job])
+            wait_until(lambda: [one.kind for one in app.problems()] == ["unserved"])
+            (problem,) = [one for one in app.problems() if one.job]
             wait_for_state(app, old_mail.enqueue(2), "succeeded")
             assert problem.kind == "unserved"
             assert (problem.job.id, problem.job.claim, problem.job.attempt) == (newer.id, 1, 0)

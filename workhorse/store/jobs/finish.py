@@ -90,7 +90,7 @@ def _record_others(conn: Connection, outcomes: Sequence[Outcome], retry_delay: f
         conn, [outcome.claim.id for outcome in outcomes if outcome.state != WAITS_AGAIN]
     )
     verdicts: Verdicts = {}
-    endings, held = {}, []
+    endings, to_end = {}, []
     for outcome in outcomes:
         claim, failure, state = outcome.claim, outcome.failure, outcome.state
         row_claim, phase = rows.get(claim.id, (None, None))
@@ -102,13 +102,13 @@ def _record_others(conn: Connection, outcomes: Sequence[Outcome], retry_delay: f
         else:
             state = CANCELLED if claim.key in cancelled else state
             verdicts[claim.key] = verdict = _verdict(outcome, state)
-            held.append((outcome, verdict))
+            to_end.append((outcome, verdict))
         if state == SNOOZED:  # It leaves no history, not even the notes that it wrote while it ran.
             history.forget(conn, claim)
         elif state != WAITS_AGAIN:
             endings[claim.key] = msgspec.structs.replace(outcome, state=state, failure=failure)
     history.write_endings(conn, endings.values())
-    for outcome, verdict in held:
+    for outcome, verdict in to_end:
         _end(conn, outcome, verdict, retry_delay)
     return verdicts
 
