@@ -66,6 +66,19 @@ def test_a_second_plus_counts_although_the_first_has_ended_the_problem(app, oper
     operator.wait_for("+ does nothing here")
 
 
+def test_a_queue_that_falls_behind_comes_before_those_that_keep_up(app, operate, monkeypatch):
+    backlog = Problem.of("backlog", "queue sync", "sync is behind", "", "", queue="sync")
+    monkeypatch.setattr(app, "problems", lambda: [backlog])
+    for name in ("audit", "sync"):
+        app.queue(name, concurrency=2)
+    declare(app)
+    operator = operate()
+    operator.wait_for("sync is behind")
+    operator.press("3")
+    operator.wait_for("audit", "Its next jobs")
+    assert "sync" in operator.selected
+
+
 def test_the_palette_finds_by_name_asks_as_the_keys_do_and_obeys_read_only(app, greet, operate):
     app.schedule("nightly", greet, cron="@yearly")
     declare(app)
@@ -125,7 +138,9 @@ def test_s_shows_a_running_jobs_line_without_values_and_then_its_abandoned_threa
             assert "hunter2" not in operator.wait_for("test_steering.py", "hang: release.wait(60)")
             operator.press("D", "y")
             operator.wait_for("has no supervisor", "run `kill")
-            operator.press("r", "f", "5")
+            operator.press("r", "f")
+            operator.wait_for("hang is now failed, but its thread goes on", "r retry", gone="r reset")
+            operator.press("5")
             operator.wait_for(f"1 abandoned thread: #{job.id}")
             operator.press("s")
             operator.wait_for("The abandoned thread", "hang: release.wait(60)")

@@ -1,6 +1,6 @@
 """Queues: how deep, how old, and why one does not move."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from workhorse.app import Workhorse
@@ -27,8 +27,14 @@ _TROUBLES = ("stuck", "blocked", "held", "unserved", "paused")
 _MOST_NOTABLE = 20
 
 
-def _rank(queue: Queue) -> int:
-    return _TROUBLES.index(queue.status) if queue.status in _TROUBLES else len(_TROUBLES)
+def _with_problems(vitals: Vitals) -> list[str]:
+    return list(dict.fromkeys(problem.queue for problem in vitals.problems if problem.queue))
+
+
+def _worst_first(queues: Iterable[Queue], vitals: Vitals) -> list[Queue]:
+    """Puts the queues that stand first, then others that have a problem, and keeps the order among equals."""
+    ranks, troubled = {status: rank for rank, status in enumerate(_TROUBLES)}, set(_with_problems(vitals))
+    return sorted(queues, key=lambda queue: (ranks.get(queue.status, len(ranks)), queue.name not in troubled))
 
 
 def queue_name(queue: Queue) -> Line:
@@ -37,9 +43,8 @@ def queue_name(queue: Queue) -> Line:
 
 def read_notable(ops: Workhorse, vitals: Vitals, most: int) -> list[Queue]:
     """Reads the queues that have a problem, and those with the most due jobs."""
-    troubled = list(dict.fromkeys(problem.queue for problem in vitals.problems if problem.queue))
-    queues = ops.queues.busiest(limit=most, including=troubled[:most])
-    return sorted(queues, key=lambda queue: (_rank(queue), -queue.due, queue.name))
+    queues = ops.queues.busiest(limit=most, including=_with_problems(vitals)[:most])
+    return _worst_first(sorted(queues, key=lambda queue: (-queue.due, queue.name)), vitals)
 
 
 def queue_keys(console: Console, targets: Sequence[Queue], queue: Queue | None) -> list[Key]:
@@ -107,7 +112,7 @@ class Queues(PagedView[Queue]):
         """Reads queues by name, but puts troubled ones first, since nobody would find them among thousands."""
         page = self.ops.queues.list(limit=limit, after=after.name if after else None, match=self.filter_text or None)
         if after is None and len(page) < limit:
-            return sorted(page, key=_rank)
+            return _worst_first(page, self.vitals)
         if after or self.filter_text:
             return page
         notable = {queue.name: queue for queue in read_notable(self.ops, self.vitals, _MOST_NOTABLE)}

@@ -6,7 +6,7 @@ from functools import partial
 from workhorse.model.errors import WorkhorseError
 from workhorse.model.records import Job
 from workhorse.model.stacks import Frame, Stack
-from workhorse.model.states import STARTED
+from workhorse.model.states import HELD, STARTED
 from workhorse.model.times import brief
 from workhorse_tui.actions.confirmed import replace_key
 from workhorse_tui.actions.jobs import job_keys
@@ -48,6 +48,12 @@ class StackPage(TextView):
             self._ask_at = float("inf")
             ask = partial(self.ops.jobs.stack, self._job_id, abandoned=self._job is None)
             self.console.in_background(ask, self._take, self._take)
+            if self._job:  # If this read fails, so does the other, which says why.
+                self.console.in_background(partial(self.ops.jobs.get, self._job_id), self._follow, lambda _: None)
+
+    def _follow(self, job: Job) -> None:
+        self._job = job
+        self.console.paint()
 
     def _take(self, answer: Stack | WorkhorseError) -> None:
         self._stack, self._refusal = (answer, None) if isinstance(answer, Stack) else (self._stack, answer)
@@ -58,7 +64,7 @@ class StackPage(TextView):
         console, job, stack = self.console, self._job, self._stack
         keys = job_keys(console, [job]) if job else []
         for worker in self.vitals.workers:
-            if worker.id == job.worker_id if job else self._job_id in worker.abandoned:
+            if worker.id == job.worker_id if job and job.phase in HELD else self._job_id in worker.abandoned:
                 keys.append(replace_key(console, worker))
         if stack:
             text = "\n".join(f"{one.file}:{one.line} {one.function}: {one.source}" for one in stack.frames)
@@ -66,9 +72,8 @@ class StackPage(TextView):
         return keys
 
     def text(self, width: int) -> list[Line]:
-        job, stack = self._job, self._stack
-        subject = f"#{job.id} {job.name} on {job.owner}" if job else f"The abandoned thread of #{self._job_id}"
-        lines = wrap([span(subject, "strong")], width)
+        stack = self._stack
+        lines = wrap([span(self._subject(), "strong")], width)
         if self._refusal:
             lines += wrap([span(self._refusal, "warning")], width)
         if stack is None:
@@ -78,6 +83,14 @@ class StackPage(TextView):
             omitted = f", without {stack.omitted:,} in the middle" * bool(stack.omitted)
             lines += [[], heading("Frames", width, span(f"innermost first{omitted}", "muted"))]
         return lines + [line for frame in reversed(stack.frames) for line in _frame_lines(frame, width)]
+
+    def _subject(self) -> str:
+        if not (job := self._job):
+            return f"The abandoned thread of #{self._job_id}"
+        if job.phase in HELD:
+            return f"#{job.id} {job.name} on {job.owner}"
+        goes_on = self._job_id in (id for worker in self.vitals.workers for id in worker.abandoned)
+        return f"#{job.id} {job.name} is now {job.state}" + ", but its thread goes on" * goes_on
 
     def _facts(self, stack: Stack) -> dict[str, Span | None]:
         still, lock = stack.seen_at - stack.unchanged_since, stack.waits_for
