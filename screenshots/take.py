@@ -33,7 +33,7 @@ SHOTS = [
     ("palette", [*":ledger"], "raise limit"),
     ("schedules", ["escape", "4"], "past runs"),
     ("workers", ["5"], "card_token"),
-    ("log", ["6"], "pause"),
+    ("log", ["6"], "succeeded"),
     ("types", ["7"], "after the deploy"),
     ("timeline", ["8"], "no worker was running"),
     ("batches", ["9"], "product="),
@@ -84,18 +84,28 @@ async def shoot(console):
             print(path.relative_to(FOLDER.parent))
 
 
+@contextlib.contextmanager
+def errors_into(output):
+    """Sends the worker's log to the Log screen, as the console does."""
+    original = os.dup(2)
+    os.dup2(output.descriptor, 2)
+    try:
+        yield
+    finally:
+        os.dup2(original, 2)
+
+
 def main():
     os.environ.pop("NO_COLOR", None)
     os.environ.update(COLORTERM="truecolor", TZ="UTC")
     time.tzset()
     output = Output()
     with (
-        open(output.descriptor, "w", closefd=False) as log,
+        errors_into(output),
         mock.patch.object(lines, "printable", anonymous(lines.printable)),
         demo_session(None, output.descriptor) as session,
     ):
-        with contextlib.redirect_stderr(log):
-            logs.set_up()
+        logs.set_up()
         session.output = output
         session.worker.start()
         try:
