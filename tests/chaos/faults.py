@@ -134,7 +134,8 @@ class Faults:
             self._server.start()
 
     def hold_write_lock(self, dice):
-        with contextlib.closing(sqlite3.connect(self._app.database_name, PATIENCE, isolation_level=None)) as holder:
+        holder = sqlite3.connect(self._app.database_name, timeout=PATIENCE, isolation_level=None)
+        with contextlib.closing(holder):
             holder.execute("BEGIN IMMEDIATE")
             time.sleep(self._a_while(dice))
 
