@@ -1,6 +1,12 @@
 """What an attempt leaves in the history."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from sqlalchemy import text
+
 from tests.support.exchanges import ByHand
+from tests.support.waiting import wait_until
 from workhorse.model.attempts import Failure, Notes, Outcome
 from workhorse.store.jobs import history
 
@@ -26,3 +32,34 @@ def test_attempts_that_end_together_each_keep_their_own_story(app):
         (attempt,) = app.jobs.detail(id).attempts
         assert (attempt.outcome, attempt.error, attempt.traceback, attempt.log) == story
         assert attempt.owner == "by hand" and attempt.started_at == running[id].started_at is not None
+
+
+@pytest.mark.databases("postgres")  # It takes a second to notice a deadlock, and the worker stands still meanwhile.
+@pytest.mark.parametrize("first_state", ["succeeded", "failed", "snoozed"])
+def test_endings_and_live_notes_take_their_rows_in_the_same_order(app, first_state):
+    app.job(lambda: None, name="work").enqueue_many([{}] * 4)
+    store = app.jobs._store
+    exchange = ByHand(store, ["work"])
+    first, *rest = claims = sorted(exchange.poll(4).claims, key=lambda claim: claim.key)
+    store.write(history.write_notes, {claim: Notes("early") for claim in claims})
+    states = dict(zip(claims, [first_state, "snoozed", "failed", "succeeded"], strict=True))
+    outcomes = [
+        Outcome(claim, state, None if state == "succeeded" else Failure("Error", "no"), Notes("last"))
+        for claim, state in reversed(states.items())
+    ]
+    waiters = text("SELECT count(*) FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid))")
+
+    def write_around_the_exchange(conn):
+        history.write_notes(conn, {first: Notes("late")})
+        reply = pool.submit(exchange.poll, 0, outcomes)
+        wait_until(lambda: conn.execute(waiters).scalar())
+        conn.command("SET LOCAL lock_timeout = '100ms'")
+        history.write_notes(conn, {claim: Notes("late") for claim in rest})
+        return reply
+
+    with ThreadPoolExecutor() as pool:
+        store.write(write_around_the_exchange, patience=0).result()
+
+    for claim, state in states.items():
+        stories = [(attempt.outcome, attempt.log) for attempt in app.jobs.detail(claim.id).attempts]
+        assert stories == ([] if state == "snoozed" else [(state, "last")])

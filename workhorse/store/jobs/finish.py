@@ -22,6 +22,8 @@ REFUSED = "refused"
 
 # What became of each attempt, by job id and claim number: a state, RETRYING or REFUSED. A success has no entry.
 Verdicts = dict[tuple[int, int], str]
+# What is to go into the history, by the same key.
+_Endings = dict[tuple[int, int], Outcome]
 
 
 def start(conn: Connection, claim: Claim) -> bool:
@@ -59,10 +61,13 @@ def record(conn: Connection, outcomes: Sequence[Outcome], retry_delay: float) ->
                 verdicts |= verify(conn, batch)
     if returned := results_of(outcomes):
         results.write(conn, returned)
-    if noted:
-        history.write_endings(conn, [outcome for outcome in noted if outcome.claim.key not in verdicts])
+    endings = {outcome.claim.key: outcome for outcome in noted if outcome.claim.key not in verdicts}
     for some in batches(others):
-        verdicts |= _record_others(conn, some, retry_delay)
+        their_verdicts, their_endings = _end_others(conn, some, retry_delay)
+        verdicts |= their_verdicts
+        endings |= their_endings
+    if endings:
+        history.write_endings(conn, endings.values())
     return verdicts
 
 
@@ -84,13 +89,13 @@ def _rows(sql: Dialect, lock: bool) -> Any:
     return query.with_for_update() if lock else query
 
 
-def _record_others(conn: Connection, outcomes: Sequence[Outcome], retry_delay: float) -> Verdicts:
+def _end_others(conn: Connection, outcomes: Sequence[Outcome], retry_delay: float) -> tuple[Verdicts, _Endings]:
     rows = {row[0]: row[1:] for row in conn.rows((_rows, True), ids=[outcome.claim.id for outcome in outcomes])}
     cancelled = history.cancel_requests(
         conn, [outcome.claim.id for outcome in outcomes if outcome.state != WAITS_AGAIN]
     )
     verdicts: Verdicts = {}
-    endings, to_end = {}, []
+    endings: _Endings = {}
     for outcome in outcomes:
         claim, failure, state = outcome.claim, outcome.failure, outcome.state
         row_claim, phase = rows.get(claim.id, (None, None))
@@ -102,15 +107,10 @@ def _record_others(conn: Connection, outcomes: Sequence[Outcome], retry_delay: f
         else:
             state = CANCELLED if claim.key in cancelled else state
             verdicts[claim.key] = verdict = _verdict(outcome, state)
-            to_end.append((outcome, verdict))
-        if state == SNOOZED:  # It leaves no history, not even the notes that it wrote while it ran.
-            history.forget(conn, claim)
-        elif state != WAITS_AGAIN:
+            _end(conn, outcome, verdict, retry_delay)
+        if state != WAITS_AGAIN:
             endings[claim.key] = msgspec.structs.replace(outcome, state=state, failure=failure)
-    history.write_endings(conn, endings.values())
-    for outcome, verdict in to_end:
-        _end(conn, outcome, verdict, retry_delay)
-    return verdicts
+    return verdicts, endings
 
 
 def _end(conn: Connection, outcome: Outcome, verdict: str, retry_delay: float) -> None:

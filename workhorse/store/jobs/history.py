@@ -1,9 +1,8 @@
 """The attempts table: errors, logs, progress and cancel requests."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cache
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import msgspec
@@ -12,6 +11,7 @@ from sqlalchemy import bindparam, delete, select, update
 from workhorse.db.connection import Connection, batches
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.attempts import Claim, Notes, Outcome
+from workhorse.model.states import SNOOZED
 from workhorse.store.jobs.expressions import job, number
 from workhorse.store.schema import attempts, const
 
@@ -66,28 +66,37 @@ def _parameters(columns: tuple[str, ...]) -> list[str]:
 def write_endings(conn: Connection, outcomes: Iterable[Outcome]) -> None:
     """Writes how attempts ended, many in one statement. Their jobs' rows must still say who ran them, and when.
 
-    An outcome without notes, as that of a lost worker's job, leaves the notes that are stored.
+    An outcome without notes, as that of a lost worker's job, leaves the notes that are stored. A snooze leaves nothing.
+    Call it once in a transaction: it takes the rows in the order of `write_notes`, or the two could deadlock.
     """
-    rows_by_shape = defaultdict(list)
-    for outcome in outcomes:
-        columns: tuple[str, ...] = ()
-        row: tuple[Any, ...] = outcome.claim.key
-        if outcome.notes:
-            columns, row = _NOTES, row + msgspec.structs.astuple(outcome.notes)
-        if outcome.failure:
-            columns, row = columns + _FAILURE, row + msgspec.structs.astuple(outcome.failure)
-        rows_by_shape[outcome.state, columns].append(row)
-    for (state, columns), rows in rows_by_shape.items():
-        if conn.sql.has_upsert:
-            for batch in batches(rows, _ROWS_PER_UPSERT):
-                values = dict(zip(_parameters(columns), chain(*batch), strict=False))
-                conn.run((_endings, state, columns, len(batch)), **values)
-            continue
-        for job_id, claim, *rest in rows:
-            found = conn.execute(select(job.owner, job.started_at).where(job.id == job_id)).first()
-            owner, started_at = found or (None, None)
-            given = dict(zip(columns, rest, strict=True))
-            write(conn, job_id, claim, outcome=state, owner=owner, started_at=started_at, **given)
+    for (state, columns), alike in groupby(sorted(outcomes, key=lambda outcome: outcome.claim.key), _shape):
+        if state == SNOOZED:
+            for outcome in alike:
+                forget(conn, outcome.claim)
+        else:
+            _write_alike(conn, state, columns, [_row(outcome) for outcome in alike])
+
+
+def _shape(outcome: Outcome) -> tuple[str, tuple[str, ...]]:
+    return outcome.state, (_NOTES if outcome.notes else ()) + (_FAILURE if outcome.failure else ())
+
+
+def _row(outcome: Outcome) -> tuple[Any, ...]:
+    parts = filter(None, (outcome.notes, outcome.failure))
+    return (*outcome.claim.key, *chain(*map(msgspec.structs.astuple, parts)))
+
+
+def _write_alike(conn: Connection, state: str, columns: tuple[str, ...], rows: list[tuple[Any, ...]]) -> None:
+    if conn.sql.has_upsert:
+        for batch in batches(rows, _ROWS_PER_UPSERT):
+            values = dict(zip(_parameters(columns), chain(*batch), strict=False))
+            conn.run((_endings, state, columns, len(batch)), **values)
+        return
+    for job_id, claim, *rest in rows:
+        found = conn.execute(select(job.owner, job.started_at).where(job.id == job_id)).first()
+        owner, started_at = found or (None, None)
+        given = dict(zip(columns, rest, strict=True))
+        write(conn, job_id, claim, outcome=state, owner=owner, started_at=started_at, **given)
 
 
 def _cancel_requests(sql: Dialect) -> Any:
