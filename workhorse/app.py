@@ -34,7 +34,6 @@ from workhorse.ops.stand_in import StandIn
 from workhorse.ops.types import Types
 from workhorse.ops.workers import Workers
 from workhorse.store.migrations import plan, upgrade
-from workhorse.store.schedules import outdated
 from workhorse.store.store import Store
 from workhorse.transactions.batch_block import BatchBlock, NewBatch
 from workhorse.worker import hooks
@@ -217,7 +216,6 @@ class Workhorse(Declaring):
                 self.close()
                 store = self._connected = None
             store = store or given
-            outdated.refuse_new(store, self.registry.schedules)
             store.is_checked = False  # A test may have dropped the tables.
         self._notifier = notifier or self._notifier
         if store is not None and (self._connected is None or notifier):

@@ -23,7 +23,6 @@ from workhorse.model.signatures import is_lazy
 from workhorse.model.text import checked_name, refuse_unknown
 from workhorse.model.times import Duration, optional_seconds
 from workhorse.notifiers.hub import Hub
-from workhorse.store.schedules import outdated
 from workhorse.store.store import Store
 
 P = ParamSpec("P")
@@ -37,10 +36,6 @@ class Declaring(ABC):
     registry: Registry
     _transaction: bool
     _job_defaults: JobOptions
-
-    @property
-    @abstractmethod
-    def has_database(self) -> bool: ...
 
     @abstractmethod
     def _connect(self) -> tuple[Store, Hub]: ...
@@ -112,9 +107,7 @@ class Declaring(ABC):
                 raise InvalidInput("give the job itself, not a call, and its arguments as params={...}")
             definition = definition_of(job, self.registry)
             arguments = definition.encode({} if params is None else params)
-            declared = self._unless_misleading(
-                key, schedules.declare(definition.name, arguments, definition.options, options)
-            )
+            declared = schedules.declare(definition.name, arguments, definition.options, options)
             self.registry.alerting.set_for_schedule(key, alert_to=options.get("alert_to"))
             self.registry.schedules[key] = declared
 
@@ -128,15 +121,9 @@ class Declaring(ABC):
             given: dict[str, Any] = dict(options)
             program = Command.of(command, **{one: given.pop(one) for one in options if one in _COMMAND_OPTIONS})
             mail_output = given.pop("mail_output", False)
-            declared = self._unless_misleading(key, schedules.declare(name, "{}", JobOptions(), given))
+            declared = schedules.declare(name, "{}", JobOptions(), given)
             self.registry.alerting.set_for_schedule(key, alert_to=options.get("alert_to"), mail_output=mail_output)
             self.registry.add_command(key, declared, program)
-
-    def _unless_misleading(self, key: str, declared: schedules.ScheduleDeclaration) -> schedules.ScheduleDeclaration:
-        """Only the database tells whether it is new, so without one `bind` decides."""
-        if declared.objection and self.has_database:
-            outdated.refuse_new(self._connect()[0], {key: declared})
-        return declared
 
     @contextlib.contextmanager
     def _declaring(self, key: str) -> Iterator[None]:

@@ -202,7 +202,6 @@ class Tour:
         self.execute(update(schema.schedules).where(schema.schedules.c.name == "tick").values(next_at=2**52))
         app.schedules.resume("tick")
         assert store.read(schedule_rows.waits_in, "tick", None)
-        assert store.read(schedule_rows.stored_declaration, "tick")
 
     def look(self):
         app, now = self.app, self.app.reports.now()

@@ -7,15 +7,12 @@ from workhorse.store.batches import batch_rows
 from workhorse.store.jobs import history, job_queries, time_travel
 from workhorse.store.jobs.enqueue import NewJob, NewJobsWithMeta
 from workhorse.store.queues import budgets
-from workhorse.store.workers import worker_rows
 
 HOUR = 3_600_000_000
 
 
 def use_limits(tour):
     app, store = tour.app, tour.store
-    for worker in app.workers.list():  # Some of them pass for workers of version 0.1.
-        store.write(worker_rows.remove, worker.id)
     job = app.job(lambda: None, name="limited")
     for part in (_hold, _keep_a_rate, _debounce, _hand_a_key_over, _fill_batches):
         part(app, store, job, ByHand(store, ["limited"]))

@@ -193,8 +193,7 @@ def test_a_worker_that_cannot_answer_says_why(app):
     me.id = store.write(lambda conn: worker_rows.register(conn, me, has_lock=False))
     ByHand(store, ["work"], worker_id=me.id).poll(1)
     for change, answer in (
-        ({"pid": 1}, "Workhorse 0.1"),
-        ({"profile": '{"revision": 1}'}, "has not answered"),
+        ({"pid": 1}, "has not answered"),
         ({"heartbeat_at": 1}, "is stalled"),
         ({"state": "dead"}, "is dead"),
     ):

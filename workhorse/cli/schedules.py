@@ -36,7 +36,7 @@ def list_schedules(ctx: Context, match: Match = None, limit: Limit = 100, as_jso
         upcoming = "at boot" if schedule.declaration.is_at_boot else upcoming
         last = f"{schedule.recent[-1]} {output.age(schedule.last_finished_at, now)} ago" if schedule.recent else None
         remark = "no running worker has it; " * is_undeclared(schedule.key, fleet)
-        detail = schedule.damage or schedule.pause or schedule.declaration.objection or last or "no run yet"
+        detail = schedule.damage or schedule.pause or last or "no run yet"
         return schedule.key, schedule_word(schedule, now), _when(schedule), upcoming, f"{remark}{detail}"
 
     output.show_listing(

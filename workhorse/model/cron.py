@@ -8,9 +8,8 @@ import copy
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
 from typing import Literal
 from zoneinfo import ZoneInfo
 
@@ -36,18 +35,10 @@ class Cron:
     occurrence at the end of the gap. An hour field that covers the whole day occurs at every real instant.
 
     If either day field begins with `*`, a day must match both, as in Vixie cron. Otherwise one is enough.
-
-    Version 0.1 stored some expressions that mislead, such as `*/90`. With `tolerant`, such a one is read as that
-    version did, and `objection` says what is wrong with it. Without, it is refused.
     """
 
     def __init__(
-        self,
-        expression: str,
-        timezone: str | None = None,
-        *,
-        dst_gap: Literal["skip", "run"] = "skip",
-        tolerant: bool = False,
+        self, expression: str, timezone: str | None = None, *, dst_gap: Literal["skip", "run"] = "skip"
     ) -> None:
         if not isinstance(expression, str):
             raise InvalidInput(f"a cron expression must be a string, not {type(expression).__name__}")
@@ -59,32 +50,14 @@ class Cron:
         self._zone = _choose_zone(timezone, trailing_zone)
         self.timezone: str = self._zone.key
         self.dst_gap = dst_gap
-        self._former_walls = croniter(" ".join(fields), 0, second_at_beginning=True)
-        self._walls = _by_vixies_day_rule(fields) or self._former_walls
+        self._walls = _by_vixies_day_rule(fields) or croniter(" ".join(fields), 0, second_at_beginning=True)
         self._every_hour = "*" in self._walls.expanded[1]
-        self.objection = self._find_objection()
-        if self.objection:
-            self._walls = self._former_walls
-            if not (tolerant and self._ever_occurs()):
-                raise InvalidInput(self.objection)
-
-    def _find_objection(self) -> str | None:
         if cause := cron_fields.objection(self.expression):
-            return f"cron expression {_quote(self.expression)}: {cause}"
-        if not self._ever_occurs():
-            return f"cron expression {_quote(self.expression)} never occurs in {self.timezone}"
-        return zones.objection_to_zone(self.timezone)
-
-    def _ever_occurs(self) -> bool:
-        return self._search(_to_instant(_UNDER_STANDING_RULES), _FORWARD) is not None
-
-    def is_stale(self, moment: datetime) -> bool:
-        """Whether `moment` is an occurrence only by the day rule of version 0.1, which may have stored it."""
-        if self._walls is self._former_walls:
-            return False
-        former, instant = copy.copy(self), _to_instant(moment)
-        former._walls = self._former_walls
-        return former._search(instant - 1, _FORWARD) == instant != self._search(instant - 1, _FORWARD)
+            raise InvalidInput(f"cron expression {_quote(self.expression)}: {cause}")
+        if self._search(_to_instant(_UNDER_STANDING_RULES), _FORWARD) is None:
+            raise InvalidInput(f"cron expression {_quote(self.expression)} never occurs in {self.timezone}")
+        if cause := zones.objection_to_zone(self.timezone):
+            raise InvalidInput(cause)
 
     def __repr__(self) -> str:
         return f"Cron({self.expression!r}, {self.timezone!r}, dst_gap={self.dst_gap!r})"
@@ -206,15 +179,6 @@ def _by_vixies_day_rule(fields: list[str]) -> croniter | None:
     needs_both = "*" in (day[0], weekday[0])
     day, weekday = day.replace("*", "1-31"), weekday.replace("*", "0-6")
     return croniter(" ".join([*time, day, month, weekday]), 0, day_or=not needs_both, second_at_beginning=True)
-
-
-@lru_cache(maxsize=4096)
-def objection_to(expression: str, timezone: str, dst_gap: Literal["skip", "run"]) -> str | None:
-    """Says why a stored expression would be refused today. Most are cleared without building their calendar."""
-    if re.search(r"[/?]|\*,", expression) or zones.objection_to_zone(timezone):
-        with suppress(InvalidInput):  # One that cannot be read at all is reported as damaged.
-            return Cron(expression, timezone, dst_gap=dst_gap, tolerant=True).objection
-    return None
 
 
 def as_cron_reads(text: str) -> str:

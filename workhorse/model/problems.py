@@ -44,7 +44,6 @@ SEVERITIES: dict[str, Severity] = {
     "old_transaction": "warning",
     "schedule_missed": "warning",
     "schedule_conflict": "warning",
-    "schedule_misleading": "warning",
     "queue_paused": "notice",
     "name_paused": "notice",
     "schedule_paused": "notice",

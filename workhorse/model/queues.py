@@ -30,7 +30,7 @@ class QueueRule(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 SERIAL = QueueRule()
-UNLIMITED = 1_000_000  # The stored concurrency of a queue with no limit. Older workers can read only a number.
+UNLIMITED = 1_000_000  # The stored concurrency of a queue with no limit.
 MOST_READY = 500  # No more of one queue's jobs are ready at a time, so that settling it costs no more than that.
 
 

@@ -86,15 +86,6 @@ class ScheduleDeclaration(msgspec.Struct, frozen=True, kw_only=True, omit_defaul
         return _calendar(self.cron, self.timezone, self.dst_gap) if self.cron and not self.is_at_boot else None
 
     @property
-    def objection(self) -> str | None:
-        """Why its expression or zone misleads. Such a schedule is accepted only if it is stored already."""
-        if self.cron is None or self.is_at_boot:
-            return None
-        from workhorse.model.cron import objection_to
-
-        return objection_to(self.cron, self.timezone, self.dst_gap)
-
-    @property
     def timing(self) -> tuple[object, ...]:
         return (self.cron, self.timezone, self.dst_gap) if self.cron else (self.every,)
 
@@ -139,7 +130,7 @@ class ScheduleDeclaration(msgspec.Struct, frozen=True, kw_only=True, omit_defaul
 def _calendar(expression: str, timezone: str | None, dst_gap: Literal["skip", "run"]) -> "Cron":
     from workhorse.model.cron import Cron  # Applications that only enqueue do not pay for croniter.
 
-    return Cron(expression, timezone, dst_gap=dst_gap, tolerant=True)  # See `objection`.
+    return Cron(expression, timezone, dst_gap=dst_gap)
 
 
 def declare(job: str, arguments: str, defaults: JobOptions, given: Mapping[str, Any]) -> ScheduleDeclaration:
@@ -154,9 +145,12 @@ def declare(job: str, arguments: str, defaults: JobOptions, given: Mapping[str, 
     dst_gap = _choice(given, "dst_gap", gaps)
     is_at_boot = cron is not None and cron.strip().lower() == AT_BOOT
     if cron is None or is_at_boot:  # It needs no zone, so the host's must not make two workers differ.
-        calendar = _calendar("@daily", timezone or "UTC", dst_gap)
+        from workhorse.model.zones import load_zone
+
+        expression, timezone = cron and AT_BOOT, load_zone(timezone or "UTC").key
     else:
         calendar = _calendar(cron, timezone, dst_gap)
+        expression, timezone = calendar.expression, calendar.timezone
     catch_up = _choice(given, "catch_up", ("run_once", "run", "skip"))
     overlap = _choice(given, "overlap", ("wait", "allow", "skip"))
     if overlap == "skip" and catch_up == "run":
@@ -174,8 +168,8 @@ def declare(job: str, arguments: str, defaults: JobOptions, given: Mapping[str, 
         job=job,
         arguments=arguments,
         options=defaults.updated({name: given[name] for name in CommonOptions.__annotations__ if name in given}),
-        cron=None if cron is None else AT_BOOT if is_at_boot else calendar.expression,
-        timezone=calendar.timezone,
+        cron=expression,
+        timezone=timezone,
         dst_gap=dst_gap,
         catch_up=catch_up,
         max_catch_up=checked_number(given.get("max_catch_up", 10), "max_catch_up", 1, 10_000),

@@ -57,5 +57,3 @@ def _refuse_unless_it_can_answer(worker: WorkerInfo, job: Job) -> None:
         raise Refused(f"worker {worker.label} is stalled and cannot answer: it is stopped, or a job holds the GIL")
     if not worker.alive:
         raise Refused(f"worker {worker.label} is dead, so job {job.id} has no stack")
-    if not worker.revision:
-        raise Refused(f"worker {worker.label} runs Workhorse 0.1, which cannot show stacks")

@@ -50,9 +50,8 @@ class Workers(Operations):
         found = store.read(_find, worker)
         if found.state in ("dead", "boot_failed"):
             raise Refused(f"worker {found.label} has ended already: see `workhorse status` on {found.host}")
-        if not (found.slot and found.revision):
-            reason = "runs Workhorse 0.1" if found.slot else "has no supervisor"
-            raise Refused(f"worker {found.label} {reason}: {_by_hand(found)}")
+        if not found.slot:
+            raise Refused(f"worker {found.label} has no supervisor: {_by_hand(found)}")
 
         def ask(conn: Connection) -> None:
             replacing.ask(conn, found.id)

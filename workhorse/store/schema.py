@@ -22,8 +22,7 @@ from workhorse.model.states import READY
 from workhorse.model.text import MAX_NAME
 
 # The oldest code that may use these tables. Additions leave it as it is, and are listed in migrations/steps.py.
-VERSION = 1
-NEWEST_VERSION = 2  # The tables have this version while they hold what version 1 would ignore. See older_code.py.
+VERSION = 2
 LOCK_COUNT = 4096
 
 # Values of jobs.run_status
@@ -180,8 +179,8 @@ queue_rules = _table(
     _given_key("pattern", Name),
     _required("concurrency", Integer),
     _required("is_ordered", SmallInteger),
-    _required("declared_with", LongText),  # Job names of the application that declared it.
-    Column("declared_by", LongText),  # The applications that declare it. Older workers write only declared_with.
+    Column("declared_with", LongText, nullable=False, default="[]"),  # Unused, but an upgrade removes no column.
+    Column("declared_by", LongText),  # The applications that declare it.
     Column("max_wait", Micros),
     Column("rate", Name),
     Column("burst", Integer),

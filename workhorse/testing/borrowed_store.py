@@ -56,7 +56,7 @@ class BorrowedStore(Store):
             raise InvalidInput("the connection is in AUTOCOMMIT mode, so the test could not roll its jobs back")
 
     def _add_tables(self, conn: Connection) -> None:
-        if check.stored_version(conn) is None:
+        if not check.tables_are_ready(conn):
             if conn.sqlalchemy.dialect.name not in ("sqlite", "postgresql"):
                 why = "creating them would commit the test's transaction"
                 raise SchemaError(f"{self} lacks Workhorse's tables, and {why}: call app.migrate() before it")

@@ -73,7 +73,7 @@ def borrow(store: Store, session: Any) -> tuple[Connection, Store | None]:
     outside: Store | None = store
     if not store.is_checked and store.sql.holds_write_lock(connection.connection.driver_connection):
         # Our own connection would wait for the caller's lock. Tables made here go if the caller rolls back.
-        outside = None if check.create_missing(conn) or not store.read(check.stored_version) else store
+        outside = None if check.create_missing(conn) or not store.read(check.tables_are_ready) else store
     elif not store.is_checked:
         _aside(conn, lambda: store.check(create=True))
     if store.sql.single_writer and connection.in_nested_transaction():

@@ -3,7 +3,7 @@
 import contextlib
 
 import pytest
-from sqlalchemy import select, update
+from sqlalchemy import select
 
 from tests.support.schedules import DAY, age_schedule, daily, drain, noop_job
 from workhorse import InvalidInput, Workhorse
@@ -105,18 +105,6 @@ def test_neither_a_deploy_under_way_nor_a_worker_that_only_adds_retires_a_schedu
         drain(release("a"))
     drain(release("a"), rewrite_declarations=False)
     assert not retires(app)
-
-
-@pytest.mark.databases("sqlite")
-def test_rows_that_name_no_application_are_judged_by_what_they_hold(app, release):
-    drain(release("a b c +"))
-    with app.engine.begin() as connection:  # As a released worker writes them.
-        for table in (schema.schedules, schema.queue_rules):
-            connection.execute(update(table).values(declared_by=None))
-    drain(release("a x y"))
-    assert has_rule(app)
-    drain(release("a b c"))
-    assert not has_rule(app) and not retires(app)
 
 
 def test_the_file_names_the_application_unless_the_code_names_another(project, monkeypatch):

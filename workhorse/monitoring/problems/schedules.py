@@ -47,10 +47,6 @@ def _problems_of(
         return
     declarers = [worker for worker in view.running if schedule.key in worker.schedules]
     yield _conflict(schedule, declarers)
-    if objection := schedule.declaration.objection:
-        cause = f"It fires as it always has, but a new one would be refused: {objection}."
-        remedy = f"Write what is meant where it is defined, then {command('soft-restart')}."
-        yield _about(schedule, "schedule_misleading", "may not run when it is meant to", cause, remedy)
     if schedule.pause:
         yield paused("schedule", schedule.key, schedule.key, schedule.pause, view.now)
         return

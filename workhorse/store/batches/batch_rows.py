@@ -37,7 +37,6 @@ from workhorse.store.schema import (
     const,
     jobs,
 )
-from workhorse.store.workers import older_code
 
 batch = batches.c
 
@@ -47,7 +46,6 @@ _EMPTY_ONES_STAY = 24 * 3_600 * SECOND
 
 
 def begin(conn: Connection, then: Call | None, description: str | None, *, goes_on: bool) -> int:
-    older_code.keep_out_for_good(conn, "make a batch")
     values = {"stage": FILLING, "created_at": conn.sql.now, "goes_on": int(goes_on), "description": description}
     values |= {"then_name": then.name, "then_call": msgspec.json.encode(then).decode()} if then else {}
     return int(conn.execute(insert(batches).values(values)).inserted_primary_key[0])  # type: ignore[index]

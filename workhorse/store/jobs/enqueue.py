@@ -22,7 +22,6 @@ from workhorse.store.jobs import debouncing, unique_keys
 from workhorse.store.jobs.expressions import job, number
 from workhorse.store.queues import nudges
 from workhorse.store.schema import RUN_OPEN, const, jobs
-from workhorse.store.workers import older_code
 
 # These keep one statement well under MySQL's packet limit, even with every character escaped twice.
 _CHARACTERS_PER_INSERT = 400_000
@@ -139,7 +138,6 @@ class NewJob:
     def _debounce(
         self, conn: Connection, key: str, arguments: str, outside: Database | None, ids: Sequence[int] | None
     ) -> Enqueued:
-        older_code.keep_out_for_good(conn, "debounce a job")  # Before the key, so that all lock in one order.
         held = debouncing.lock(conn, self.name, key)
         twin, ahead = debouncing.merge(conn, held, arguments, self.options.meta, outside)
         if twin:

@@ -6,7 +6,6 @@ from workhorse.model.errors import DatabaseError, SchemaError
 from workhorse.store.migrations import steps
 from workhorse.store.migrations.plan import stored_revision
 from workhorse.store.migrations.upgrade import upgrade, upgrade_in_transaction
-from workhorse.store.schema import VERSION
 
 
 def check(database: Database, *, create: bool) -> None:
@@ -28,14 +27,13 @@ def check(database: Database, *, create: bool) -> None:
         raise SchemaError(f"{behind}: run `workhorse db upgrade` as a user who may write ({error})") from None
 
 
-def stored_version(conn: Connection) -> int | None:
-    """Returns None unless the tables are ready for this code."""
-    return VERSION if _will_do(stored_revision(conn)) else None
+def tables_are_ready(conn: Connection) -> bool:
+    return _will_do(stored_revision(conn))
 
 
 def create_missing(conn: Connection) -> bool:
     """Creates or upgrades SQLite's tables within a caller's transaction. Returns whether it had to."""
-    return stored_version(conn) is None and upgrade_in_transaction(conn)
+    return not tables_are_ready(conn) and upgrade_in_transaction(conn)
 
 
 def _will_do(revision: int | None) -> bool:

@@ -8,10 +8,10 @@ from sqlalchemy import Column, Table, func, insert, inspect, select, union_all, 
 from workhorse.db.connection import Connection
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.errors import InvalidInput, SchemaError
-from workhorse.store.migrations import steps
+from workhorse.store.migrations import first_format, steps
 from workhorse.store.migrations.ddl import Ddl, ddl_for
 from workhorse.store.migrations.steps import Step
-from workhorse.store.schema import LOCK_COUNT, NEWEST_VERSION, VERSION, const, jobs, meta, queue_locks
+from workhorse.store.schema import LOCK_COUNT, VERSION, const, jobs, meta, queue_locks
 
 
 def stored_revision(conn: Connection) -> int | None:
@@ -24,9 +24,9 @@ def stored_revision(conn: Connection) -> int | None:
     stored: dict[str, int] = {row.name: row.amount for row in conn.execute(query)}
     if "version" not in stored:
         return None
-    if not VERSION <= stored["version"] <= NEWEST_VERSION:
+    if not 1 <= stored["version"] <= VERSION:
         raise SchemaError(
-            f"the tables have format {stored['version']}, but this Workhorse reads up to format {NEWEST_VERSION}: "
+            f"the tables have format {stored['version']}, but this Workhorse reads up to format {VERSION}: "
             "install the version that the other users of this database run"
         )
     return stored.get("revision", 0)
@@ -43,7 +43,7 @@ def pending(conn: Connection) -> list[str]:
     if revision is None or {jobs, queue_locks} & set(missing) or _lacks_locks(conn):
         statements += _first_rows(ddl, conn.sql)
     if revision is None or revision < steps.revision():
-        statements += _stamps(ddl, conn.sql, is_new=revision is None)
+        statements += _stamps(ddl, conn.sql, revision)
     return statements
 
 
@@ -57,7 +57,7 @@ def script(sql: Dialect, since: int | None) -> str:
         statements += _first_rows(ddl, sql)
     else:
         statements = ddl.for_a_script(statements)
-    return "".join(f"{statement};\n\n" for statement in [*statements, *_stamps(ddl, sql, is_new=since is None)])
+    return "".join(f"{statement};\n\n" for statement in [*statements, *_stamps(ddl, sql, since)])
 
 
 def _missing(conn: Connection, ddl: Ddl) -> Iterator[Step]:
@@ -99,16 +99,22 @@ def _first_rows(ddl: Ddl, sql: Dialect) -> list[str]:
     return [*ddl.table_options(), *map(ddl.spelled, rows)]
 
 
-def _stamps(ddl: Ddl, sql: Dialect, *, is_new: bool) -> list[str]:
+def _stamps(ddl: Ddl, sql: Dialect, since: int | None) -> list[str]:
     """These come last: the version says that the tables are there, and the revision that they are complete."""
     latest = steps.revision()
-    stamps = [_note(sql, "revision", latest)]
-    if is_new:
-        stamps.insert(0, _note(sql, "version", VERSION))
+    # Version 0.2 takes `version` back to 1 unless it finds this row.
+    stamps = [_note(sql, "stays_newest")]
+    if steps.may_hold_first_format(since):
+        stamps += [first_format.owners_of_rules(), _raise("version", VERSION)]
+    if since is None:
+        stamps += [_note(sql, "version", VERSION), _note(sql, "revision", latest)]
     else:
-        is_behind = (meta.c.name == const("revision")) & (meta.c.amount < const(latest))
-        stamps.append(update(meta).where(is_behind).values(amount=const(latest)))
+        stamps += [_note(sql, "revision", latest), _raise("revision", latest)]
     return list(map(ddl.spelled, stamps))
+
+
+def _raise(name: str, amount: int) -> Any:
+    return update(meta).where(meta.c.name == const(name), meta.c.amount < const(amount)).values(amount=const(amount))
 
 
 def _note(sql: Dialect, name: str, amount: int = 0) -> Any:

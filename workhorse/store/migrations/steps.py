@@ -1,6 +1,6 @@
 """What was added to the tables since the first release, in order. The revision is the number of steps."""
 
-from typing import Any
+from typing import Any, Final
 
 from sqlalchemy import Column, Index, Table
 
@@ -8,9 +8,12 @@ from workhorse.store import schema
 
 Step = Table | Column[Any] | Index
 
+# The one step that adds nothing. It converts rows that version 0.1 stored; see first_format.py.
+LEAVE_FIRST_FORMAT: Final = None
+
 # A step is a table with its indexes, a nullable column without a default, or an index: older code works on beside
 # any of these. New steps go at the end, and none is ever removed.
-STEPS: list[Step] = [
+STEPS: list[Step | None] = [
     schema.applications,
     schema.schedules.c.declared_by,
     schema.schedules.c.undeclared_at,
@@ -42,11 +45,16 @@ STEPS: list[Step] = [
     schema.by_member,
     schema.batches,
     schema.boots,
+    LEAVE_FIRST_FORMAT,
 ]
 
 
 def revision() -> int:
     return len(STEPS)
+
+
+def may_hold_first_format(revision: int | None) -> bool:
+    return revision is not None and any(step is LEAVE_FIRST_FORMAT for step in STEPS[revision:])
 
 
 def after(revision: int | None) -> list[Step]:
@@ -55,7 +63,8 @@ def after(revision: int | None) -> list[Step]:
     first = [table for table in schema.metadata.sorted_tables if table not in listed]
     steps: list[Step] = []
     for step in [*first, *STEPS] if revision is None else STEPS[revision:]:
-        steps.append(step)
+        if step is not None:
+            steps.append(step)
         if isinstance(step, Table):
             steps += sorted(step.indexes - listed, key=lambda index: str(index.name))
     return steps

@@ -9,8 +9,9 @@ import time
 from workhorse.db.connection import Connection
 from workhorse.db.database import Contention, Database
 from workhorse.model.errors import DatabaseError
+from workhorse.store.migrations import first_format, steps
 from workhorse.store.migrations.ddl import Ddl, ddl_for
-from workhorse.store.migrations.plan import pending
+from workhorse.store.migrations.plan import pending, stored_revision
 
 log = logging.getLogger("workhorse.upgrade")
 
@@ -37,15 +38,22 @@ def upgrade(database: Database) -> bool:
         database.run_on(conn, ddl.prepare, atomic=False)
         holder = stack.enter_context(contextlib.closing(database.connect())) if conn.pooled else conn
         _wait_for_lock(database, holder, ddl)
+        database.write(_convert_rows)
         return _send_pending(database, conn, ddl)
 
 
 def upgrade_in_transaction(conn: Connection) -> bool:
     """Upgrades a SQLite database whose write lock this connection holds. Returns whether it changed anything."""
+    _convert_rows(conn)
     statements = pending(conn)
     for statement in statements:
         conn.command(statement)
     return bool(statements)
+
+
+def _convert_rows(conn: Connection) -> None:
+    if steps.may_hold_first_format(stored_revision(conn)):
+        first_format.convert_schedules(conn)
 
 
 def _wait_for_lock(database: Database, holder: Connection, ddl: Ddl) -> None:

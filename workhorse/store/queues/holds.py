@@ -15,7 +15,6 @@ from workhorse.store import rows
 from workhorse.store.monitoring import action_log
 from workhorse.store.queues.settle import announce_change
 from workhorse.store.schema import name_pauses, queue_pauses
-from workhorse.store.workers import older_code
 
 T = TypeVar("T")
 
@@ -44,7 +43,6 @@ def paused_names(conn: Connection) -> dict[str, Pause]:
 
 
 def pause_name(conn: Connection, name: str, actor: str, reason: str | None) -> None:
-    older_code.keep_out(conn, "pause a job name")
     announce_change(conn, [])
     conn.execute(delete(name_pauses).where(name_pauses.c.name == name))
     conn.execute(insert(name_pauses).values(name=name, paused_at=conn.sql.now, paused_by=actor, pause_reason=reason))
@@ -56,7 +54,6 @@ def resume_name(conn: Connection, name: str, actor: str) -> bool:
     announce_change(conn, [])
     if not conn.execute(delete(name_pauses).where(name_pauses.c.name == name)).rowcount:
         return False
-    older_code.let_in(conn)
     action_log.add(conn, actor, "resume", f"jobs named {name}")
     return True
 

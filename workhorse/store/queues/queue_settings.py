@@ -17,7 +17,7 @@ from workhorse.store.monitoring import action_log
 from workhorse.store.queues import queue_queries
 from workhorse.store.queues.settle import announce_change, load_settings, settle_or_nudge
 from workhorse.store.schema import queue_overrides, queue_pauses, queue_rules
-from workhorse.store.workers import older_code, worker_rows
+from workhorse.store.workers import worker_rows
 
 rule = queue_rules.c
 
@@ -40,7 +40,7 @@ def declare(
         if _changes_of_owners(conn, ours, declared):
             announce_change(conn, None)  # Another application may be adding itself to the same rule.
             for pattern, owners in _changes_of_owners(conn, ours, declared).items():
-                conn.execute(update(queue_rules).where(rule.pattern == pattern).values(_owner_columns(owners)))
+                conn.execute(update(queue_rules).where(rule.pattern == pattern).values(_owner_column(owners)))
         had_before = set(conn.execute(select(rule.pattern)).scalars()) - declared.keys()
     return uphold(conn, declared, ours, had_before, rewrite=rewrite, overrule=rewrite)
 
@@ -89,12 +89,8 @@ def _write_rules(conn: Connection, changed: Mapping[str, QueueRule], dropped: se
         }
         values |= {"rate": wanted.rate, "burst": wanted.burst}
         values["max_wait"] = wanted.max_wait and round(wanted.max_wait * SECOND)
-        conn.execute(insert(queue_rules).values(values | _owner_columns(ours.joining(owners.get(pattern, [])))))
+        conn.execute(insert(queue_rules).values(values | _owner_column(ours.joining(owners.get(pattern, [])))))
     after = load_settings(conn)
-    if any(wanted.rate for wanted in changed.values()):
-        older_code.keep_out(conn, "limit a queue's rate")
-    else:
-        older_code.let_in(conn)
     occupied = queue_queries.names_in_phase(conn, None, None, None)
     settle_or_nudge(conn, [queue for queue in occupied if before.rule(queue) != after.rule(queue)])
 
@@ -114,16 +110,11 @@ def _owners_by_pattern(conn: Connection) -> dict[str, list[Application]]:
 
 
 def _owners(row: Any) -> list[Application]:
-    if row.declared_by is None:
-        return [Application(None, frozenset(msgspec.json.decode(row.declared_with)))]
     return msgspec.json.decode(row.declared_by, type=list[Application])
 
 
-def _owner_columns(owners: list[Application]) -> dict[str, str]:
-    # Older workers drop any rule whose `declared_with` shares a job with them, so a named application lists none.
-    job_names = [] if any(one.name for one in owners) else sorted(owners[-1].job_names)
-    columns = {"declared_by": owners, "declared_with": job_names}
-    return {name: msgspec.json.encode(value, order="deterministic").decode() for name, value in columns.items()}
+def _owner_column(owners: list[Application]) -> dict[str, str]:
+    return {"declared_by": msgspec.json.encode(owners, order="deterministic").decode()}
 
 
 def pause(conn: Connection, queue: str, actor: str, reason: str | None) -> None:
@@ -150,7 +141,6 @@ def set_override(conn: Connection, queue: str, changes: dict[str, Any], actor: s
     settings = load_settings(conn)
     if changes.get("concurrency", 1) > 1 and settings.declared_rule(queue).ordered:
         raise Refused(f"queue {queue!r} is ordered, so its jobs run one at a time")
-    older_code.keep_out(conn, "override a queue's limit")
     conn.execute(delete(queue_overrides).where(queue_overrides.c.queue == queue))
     stored = msgspec.json.encode(settings.overrides.get(queue, {}) | changes).decode()
     values = {"changes": stored, "set_at": conn.sql.now, "set_by": actor, "reason": reason}
@@ -164,7 +154,6 @@ def unset_override(conn: Connection, queue: str, actor: str) -> bool:
     announce_change(conn, [queue])
     if not conn.execute(delete(queue_overrides).where(queue_overrides.c.queue == queue)).rowcount:
         return False
-    older_code.let_in(conn)
     settle_or_nudge(conn, [queue])
     action_log.add(conn, actor, "unset", f"queue {queue}")
     return True

@@ -55,16 +55,7 @@ def _decoded(found: Any, *, with_calendar: bool) -> tuple[ScheduleDeclaration, P
             raise InvalidInput("it has neither cron nor every")
     except (msgspec.MsgspecError, InvalidInput) as error:
         return blank_declaration(), Position(next_at), storable(str(error), MAX_SUMMARY)
-    position = Position(next_at, carried, spent)
-    return declaration, _without_stale(declaration, position) if with_calendar else position, None
-
-
-def _without_stale(declaration: ScheduleDeclaration, position: Position) -> Position:
-    """Leaves out the occurrences that a worker of version 0.1 has stored, and that its day rule alone gives."""
-    if (calendar := declaration.calendar) is None:
-        return position
-    next_at = calendar.after(position.next_at) if calendar.is_stale(position.next_at) else position.next_at
-    return Position(next_at, tuple(one for one in position.carried if not calendar.is_stale(one)), position.spent)
+    return declaration, Position(next_at, carried, spent), None
 
 
 @dataclass
@@ -110,10 +101,7 @@ def _stored(position: Position) -> dict[str, Any]:
 def lock(conn: Connection, keys: Collection[str], *, wait: bool) -> Iterator[LockedSchedule]:
     for batch in batches(sorted(keys)):
         query = select(schedules).where(row.name.in_(batch)).order_by(row.name).with_for_update(skip_locked=not wait)
-        for locked in map(LockedSchedule.of, conn.execute(query).all()):
-            if not locked.damage and to_micros(locked.position.due_at) > locked.row.due_at:
-                locked.save(conn)  # A stale occurrence was left out, and must not look due any longer.
-            yield locked
+        yield from map(LockedSchedule.of, conn.execute(query).all())
 
 
 def lock_one(conn: Connection, key: str) -> LockedSchedule:
@@ -129,8 +117,6 @@ def declare(conn: Connection, declared: Mapping[str, ScheduleDeclaration], *, re
     for key, ours in sorted(declared.items()):
         text = {"declaration": msgspec.json.encode(ours).decode(), "is_exclusive": int(ours.waits_for_runs)}
         locked = known.get(key)
-        if rewrite or locked is None:
-            refuse_if_misleading(key, ours, locked.declaration if locked else None)
         if locked is None:
             first = _stored(Position(catch_up.upcoming(ours, now)))
             values = {"name": key, "created_at": micros, "declared_at": micros, **first, **text}
@@ -142,18 +128,6 @@ def declare(conn: Connection, declared: Mapping[str, ScheduleDeclaration], *, re
     for batch in batches(sorted(known)):
         # A time in the future stays: it tells that the clock was ahead.
         conn.execute(update(schedules).where(row.name.in_(batch), row.declared_at < micros).values(declared_at=micros))
-
-
-def refuse_if_misleading(key: str, ours: ScheduleDeclaration, stored: ScheduleDeclaration | None) -> None:
-    """Raises for an expression that misleads, unless the schedule already fires by it."""
-    if ours.objection and (stored is None or stored.timing[:2] != ours.timing[:2]):
-        raise InvalidInput(f"schedule {key!r}: {ours.objection}")
-
-
-def stored_declaration(conn: Connection, key: str) -> ScheduleDeclaration | None:
-    """Reads only columns that every revision of the tables has."""
-    found = conn.execute(select(row.declaration, row.next_at, row.carried, row.spent).where(row.name == key)).first()
-    return _decoded(found, with_calendar=False)[0] if found else None
 
 
 def existing(conn: Connection, keys: Collection[str]) -> set[str]:
@@ -238,7 +212,7 @@ def _record(found: Any, now: int, was_missed: bool, open_runs: int, open_job_id:
         key=found.name,
         declaration=declaration,
         damage=damage,
-        next_at=from_micros(found.due_at) if damage else max(position.due_at, from_micros(found.due_at)),
+        next_at=from_micros(found.due_at),
         pause=rows.to_pause(found),
         retired=(found.undeclared_at or 0) >= found.declared_at and now - found.declared_at > RETIRE_AFTER,
         recent=[_STATES_BY_LETTER[letter] for letter in found.recent or ""],
