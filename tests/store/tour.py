@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 from sqlalchemy import create_engine, text, update
 
@@ -25,6 +26,7 @@ from workhorse.store import schema
 from workhorse.store.jobs import finish, history, misfits
 from workhorse.store.jobs.claim import Room
 from workhorse.store.jobs.enqueue import NewJob
+from workhorse.store.migrations import first_format
 from workhorse.store.monitoring import action_log, activity, alert_rows
 from workhorse.store.queues import queue_settings
 from workhorse.store.schedules import retirement, runs, schedule_rows
@@ -202,6 +204,10 @@ class Tour:
         self.execute(update(schema.schedules).where(schema.schedules.c.name == "tick").values(next_at=2**52))
         app.schedules.resume("tick")
         assert store.read(schedule_rows.waits_in, "tick", None)
+        misleading = msgspec.structs.replace(app.registry.schedules["tick"], cron="*/90 * * * *")
+        self.execute(update(schema.schedules).values(declaration=msgspec.json.encode(misleading).decode()))
+        store.write(first_format.convert_schedules)
+        store.write(lambda conn: schedule_rows.declare(conn, app.registry.schedules, rewrite=True))
 
     def look(self):
         app, now = self.app, self.app.reports.now()

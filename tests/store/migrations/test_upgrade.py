@@ -1,23 +1,27 @@
-"""The released version's tables are upgraded under its running processes. Each new step is covered as it is listed."""
+"""The releases' tables are upgraded, 0.2's under its running processes. Each new step is covered as it is listed."""
 
+import compileall
 import contextlib
 import itertools
+import json
 import os
 import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from socket import gethostname
 
 import msgspec
 import pytest
-from sqlalchemy import Column, MetaData, create_engine, inspect, select, text
+from sqlalchemy import Column, Integer, MetaData, create_engine, inspect, select, text
 from sqlalchemy.exc import OperationalError
 
-from tests.store.migrations.write import application
+from tests.store.migrations.released import declare_the_rest, describe, note_alerts
+from tests.store.migrations.write import FAR_AHEAD, application, newer_jobs
 from tests.support.servers import PgBouncer, Postgres
 from tests.support.waiting import wait_until
-from workhorse import DatabaseError, Refused, Workhorse
+from workhorse import DatabaseError, Workhorse
 from workhorse.cli.root import invoke
 from workhorse.db.connection import Connection
 from workhorse.model.schedules import ScheduleDeclaration
@@ -25,17 +29,21 @@ from workhorse.store import schema
 from workhorse.store.migrations import steps, upgrade
 
 ROOT = Path(__file__).parents[3]
-RELEASE = "360d2da"
+_BUSY_TABLES = ("workers", "activity", "nudges", "meta", "summaries", "paces", "alerts", "stacks", "deploys")
+RELEASES = {"0.1": "360d2da", "0.2": "8f1063d"}
 
 
 @pytest.fixture(scope="session")
 def released_code(require, tmp_path_factory):
     require(not shutil.which("git") and "git is not installed")
-    archive = subprocess.run(["git", "archive", RELEASE, "workhorse"], cwd=ROOT, capture_output=True)
-    require(archive.returncode and f"this copy lacks the commit {RELEASE}")
-    folder = tmp_path_factory.mktemp("released")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
-    return folder
+    folders = {}
+    for version, commit in RELEASES.items():
+        archive = subprocess.run(["git", "archive", commit, "workhorse"], cwd=ROOT, capture_output=True)
+        require(archive.returncode and f"this copy lacks the commit {commit}")
+        folders[version] = tmp_path_factory.mktemp("released")
+        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folders[version], check=True)
+        compileall.compile_dir(folders[version], quiet=1)
+    return folders
 
 
 @pytest.fixture
@@ -52,8 +60,16 @@ def new(url):
 
 @pytest.fixture
 def start_released(released_code, url, project):
-    project.env["PYTHONPATH"] = os.pathsep.join(map(str, (released_code, ROOT)))
-    return lambda *more: project.start("-m", "tests.store.migrations.released", url, *more, program="python")
+    def start_released(task, version="0.2"):
+        project.env["PYTHONPATH"] = os.pathsep.join(map(str, (released_code[version], ROOT)))
+        return project.start("-m", "tests.store.migrations.released", url, task, program="python")
+
+    return start_released
+
+
+def output_of(process):
+    assert process.wait(60) == 0, process.output()
+    return process.output()
 
 
 class Released:
@@ -84,10 +100,10 @@ class Released:
 
     def resting_rows(self):
         """All that the traffic does not touch, in the columns of the release."""
-        busy = {f"workhorse_{name}" for name in ("workers", "activity", "nudges")}
+        busy = {f"workhorse_{name}" for name in _BUSY_TABLES}
         with self._engine.connect() as connection:
             return {
-                name: {row for row in connection.execute(select(table)) if not {"traffic", "revision"} & set(row)}
+                name: {row for row in connection.execute(select(table)) if "traffic" not in row}
                 for name, table in self._tables.tables.items()
                 if name not in busy
             }
@@ -104,7 +120,7 @@ class Released:
 
 @pytest.fixture
 def released(start_released, project, engine):
-    return Released(start_released(), project, engine)
+    return Released(start_released("work"), project, engine)
 
 
 def shape(engine):
@@ -158,9 +174,9 @@ def test_an_upgrade_that_is_interrupted_at_each_statement_changes_nothing_for_th
     before = released.resting_rows()
     phases = {"ready", "parked", "later", "locked", "started", "succeeded", "failed", "expired", "cancelled"}
     assert {job.phase for job in before["workhorse_jobs"]} == phases
-    assert before["workhorse_attempts"] and before["workhorse_schedules"] and before["workhorse_queue_rules"]
+    assert [name for name, rows in before.items() if not rows] == ["workhorse_outages"]
 
-    assert migrate_with_interruptions(new) > 4
+    assert migrate_with_interruptions(new) > 2
     released.goes_on()
     assert released.resting_rows() == before
 
@@ -171,11 +187,71 @@ def test_an_upgrade_that_is_interrupted_at_each_statement_changes_nothing_for_th
     assert_equals_fresh(engine, new)
 
 
+def test_both_releases_share_keys_alerts_and_counts(released, new, start_released, project):
+    wait_until(lambda: "failures" in project.read("alerts"))
+    new.migrate()
+    square, _ = newer_jobs(new)
+    declare_the_rest(new)
+    note_alerts(new, project.folder / "alerts")
+    new.job(lambda number: None, name="traffic", queue="traffic")
+    later = square.options(perform_at=FAR_AHEAD)
+    assert not new.find_job("charge").options(unique_key="invoice-3").enqueue(3).created
+    assert not later.options(debounce_key="side").enqueue(6).created
+    assert all(later.options(**{kind: "taken"}).enqueue(1).created for kind in ("unique_key", "debounce_key"))
+    with new.worker(queues=["traffic"], polling_interval=0.05, dead_after=2, rewrite_declarations=False):
+        assert output_of(start_released("try_keys")).split() == ["False", "False"]
+        wait_until(lambda: new.jobs.count(name="traffic", state="succeeded", worker=f"{gethostname()}:{os.getpid()}"))
+        assert new.send_alerts()
+        released.ends_with_nothing_lost(new)
+    about_failures = [line for line in project.read("alerts").splitlines() if line.startswith("failures")]
+    assert len(about_failures) == len(set(about_failures)) and all(line.endswith("began") for line in about_failures)
+    done = new.jobs.count(name="traffic", state="succeeded")
+    assert [one.runs for one in new.types.list() if one.name == "traffic"] == [done]
+    assert new.reports.totals()[0] == new.jobs.count(state="succeeded")
+
+
+def as_far_as(known, shown):
+    """Returns `shown` without the fields that were added since `known` was written."""
+    if isinstance(known, dict) and isinstance(shown, dict):
+        return {name: as_far_as(known[name], shown[name]) for name in known if name in shown}
+    if isinstance(known, list) and isinstance(shown, list) and len(known) == len(shown):
+        return list(map(as_far_as, known, shown))
+    return shown
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_what_a_release_stored_opens_whole(start_released, version, project, new, engine):
+    output_of(start_released("store", version))
+    stored = json.loads(project.read("stored.json"))
+    assert new.migrate()
+    assert as_far_as(stored, describe(new)) == stored and len(stored["jobs"]) > 8
+    refused = start_released("tables", "0.1")
+    assert refused.wait(60) != 0 and "version" in refused.output()
+
+    # The application is known as the owner of its queue rule, so the rule goes once it runs without it.
+    new.registry.queue_rules.clear()
+    if version == "0.1":
+        new.worker().drain()
+        assert not new.queues.get("customer-7").ordered
+    assert_equals_fresh(engine, new)
+
+
+@pytest.mark.databases("sqlite")
+def test_the_release_does_not_let_the_first_one_in_again(start_released, new):
+    output_of(start_released("tables"))
+    new.migrate()
+    output_of(start_released("pause_and_resume"))
+    assert start_released("tables", "0.1").wait(60) != 0
+
+
 @pytest.mark.databases("mariadb", "postgres")
 def test_hosts_that_upgrade_behind_a_long_transaction_let_the_workers_go_on(
     released, url, new, engine, caplog, monkeypatch
 ):
     monkeypatch.setattr(upgrade, "_TELL_AFTER", 0)
+    schedules = schema.schedules.to_metadata(MetaData())
+    schedules.append_column(column := Column("later", Integer))
+    monkeypatch.setattr(steps, "STEPS", [*steps.STEPS, column])
     hosts = [Workhorse(url) for _ in range(3)]
     with ThreadPoolExecutor(len(hosts)) as pool, engine.connect() as report:
         report.execute(text("SELECT name FROM workhorse_schedules")).all()
@@ -189,28 +265,10 @@ def test_hosts_that_upgrade_behind_a_long_transaction_let_the_workers_go_on(
     [host.close() for host in hosts]
 
 
-@pytest.mark.databases("sqlite", "postgres")
-def test_nothing_that_the_release_would_ignore_is_set_beside_its_workers(released, new, start_released):
-    new.migrate()
-    for steer in (lambda: new.types.pause("traffic"), lambda: new.queues.set("traffic", concurrency=2)):
-        with pytest.raises(Refused, match="would ignore it"):
-            steer()
-    released.ends_with_nothing_lost(new)
-    with new.engine.begin() as connection:  # The worker that only locked a job has left its row.
-        connection.execute(text("DELETE FROM workhorse_workers"))
-    new.types.pause("traffic")
-    new.queues.set("traffic", concurrency=2)
-    new.types.resume("traffic")
-    refused = start_released("tables")
-    assert refused.wait(60) != 0 and "version" in refused.output()
-    new.queues.unset("traffic")
-    assert start_released("tables").wait(60) == 0
-
-
 def test_the_script_that_the_refusal_names_makes_the_tables_complete(
     start_released, database, url, engine, new, capsys
 ):
-    assert start_released("tables").wait(60) == 0
+    output_of(start_released("tables", "0.1"))
     looking = f"sqlite:///file:{engine.url.database}?mode=ro&uri=true" if database == "sqlite" else url
     assert invoke(["jobs", "list", "--db", looking])
     (line,) = capsys.readouterr().err.splitlines()
