@@ -18,7 +18,7 @@ from workhorse.store import rows
 from workhorse.store.batches import batch_rows
 from workhorse.store.jobs import job_queries
 from workhorse.store.monitoring import alert_rows, summaries
-from workhorse.store.queues import holds, queue_queries, queue_settings
+from workhorse.store.queues import holds
 from workhorse.store.queues.settle import load_settings
 from workhorse.store.schedules import schedule_rows
 from workhorse.store.workers import stacks, worker_rows
@@ -75,15 +75,15 @@ class SystemView:
 
     @cached_property
     def overrides(self) -> dict[str, Override]:
-        return queue_settings.overrides(self.conn) if self.settings.overrides else {}
+        return holds.overrides(self.conn) if self.settings.overrides else {}
 
     @cached_property
     def paused_queues(self) -> dict[str, Pause]:
-        return queue_queries.pauses(self.conn)
+        return holds.pauses(self.conn, holds.QUEUE_PAUSE)
 
     @cached_property
     def name_pauses(self) -> dict[str, Pause]:
-        return holds.paused_names(self.conn)
+        return holds.pauses(self.conn, holds.NAME_PAUSE)
 
     @cached_property
     def paused_names(self) -> dict[str, Pause]:

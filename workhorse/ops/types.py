@@ -62,15 +62,16 @@ class Types(Operations):
         return [SlowRun(id, took, from_micros(at), failed) for took, id, at, failed in runs[:_SLOWEST_LISTED]]
 
     def paused(self) -> dict[str, Pause]:
-        return self._store.read(holds.paused_names)
+        return self._store.read(holds.pauses, holds.NAME_PAUSE)
 
     def pause(self, name: str, reason: str | None = None) -> None:
         """Running jobs finish; no further one of this name starts."""
-        self._store.write(holds.pause_name, checked_name(name, "a job's name"), current_actor(), stored_reason(reason))
+        name = checked_name(name, "a job's name")
+        self._store.write(holds.pause, holds.NAME_PAUSE, name, current_actor(), stored_reason(reason))
         self._announce()
 
     def resume(self, name: str) -> None:
-        if not self._store.write(holds.resume_name, checked_name(name, "a job's name"), current_actor()):
+        if not self._store.write(holds.lift, holds.NAME_PAUSE, checked_name(name, "a job's name"), current_actor()):
             raise Refused(f"the jobs named {name!r} are not paused")
         self._announce()
 

@@ -9,11 +9,11 @@ from sqlalchemy import bindparam, func, null, select, union_all
 
 from workhorse.db.connection import Connection, batches
 from workhorse.db.dialects.base import Dialect
-from workhorse.model.records import Count, Job, Pause
+from workhorse.model.records import Count, Job
 from workhorse.model.states import FAILED, LATER, PARKED, READY
 from workhorse.store.jobs.expressions import indexed_phase, job, most, still_in
-from workhorse.store.rows import instant, select_jobs, to_job, to_pause
-from workhorse.store.schema import by_lane, by_phase, by_queue, by_slot, const, queue_pauses
+from workhorse.store.rows import instant, select_jobs, to_job
+from workhorse.store.schema import by_lane, by_phase, by_queue, by_slot, const
 
 _QUEUES_PER_READ = 10
 _FRONT = 5
@@ -33,10 +33,6 @@ def _names(sql: Dialect, phase: str | None, has_after: bool) -> Any:
 def names_in_phase(conn: Connection, phase: str | None, after: str | None, limit: int | None) -> list[str]:
     start = {"after": after} if after else {}
     return [name for (name,) in conn.rows((_names, phase, bool(after)), most=limit or _NO_LIMIT, **start)]
-
-
-def pauses(conn: Connection) -> dict[str, Pause]:
-    return {row.queue: pause for row in conn.execute(select(queue_pauses)) if (pause := to_pause(row))}
 
 
 def occupants(conn: Connection, queues: Sequence[str]) -> list[Job]:

@@ -1,4 +1,4 @@
-"""Changing queues' rules and pauses. Both live in the database, so that every process settles alike."""
+"""Writes the queue rules that applications declare. They live in the database, so that every process settles alike."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -8,15 +8,12 @@ from sqlalchemy import delete, insert, select, update
 
 from workhorse.db.connection import Connection
 from workhorse.model.applications import Application
-from workhorse.model.errors import Refused
-from workhorse.model.queues import UNLIMITED, QueueRule, describe_changes
-from workhorse.model.records import Override
+from workhorse.model.queues import QueueRule
 from workhorse.model.states import PARKED
-from workhorse.model.times import SECOND, from_micros
-from workhorse.store.monitoring import action_log
+from workhorse.model.times import SECOND
 from workhorse.store.queues import queue_queries
 from workhorse.store.queues.settle import announce_change, load_settings, settle_or_nudge
-from workhorse.store.schema import queue_overrides, queue_pauses, queue_rules
+from workhorse.store.schema import queue_rules
 from workhorse.store.workers import worker_rows
 
 rule = queue_rules.c
@@ -115,61 +112,6 @@ def _owners(row: Any) -> list[Application]:
 
 def _owner_column(owners: list[Application]) -> dict[str, str]:
     return {"declared_by": msgspec.json.encode(owners, order="deterministic").decode()}
-
-
-def pause(conn: Connection, queue: str, actor: str, reason: str | None) -> None:
-    announce_change(conn, [queue])
-    conn.execute(delete(queue_pauses).where(queue_pauses.c.queue == queue))
-    conn.execute(insert(queue_pauses).values(queue=queue, paused_at=conn.sql.now, paused_by=actor, pause_reason=reason))
-    settle_or_nudge(conn, [queue])
-    action_log.add(conn, actor, "pause", f"queue {queue}", reason)
-
-
-def resume(conn: Connection, queue: str, actor: str) -> bool:
-    """Ends a pause. Returns False if the queue was not paused."""
-    announce_change(conn, [queue])
-    if not conn.execute(delete(queue_pauses).where(queue_pauses.c.queue == queue)).rowcount:
-        return False
-    settle_or_nudge(conn, [queue])
-    action_log.add(conn, actor, "resume", f"queue {queue}")
-    return True
-
-
-def set_override(conn: Connection, queue: str, changes: dict[str, Any], actor: str, reason: str | None) -> None:
-    """`changes` are fields of a `QueueRule`. They add to those that an earlier override has set."""
-    announce_change(conn, [queue])
-    settings = load_settings(conn)
-    if changes.get("concurrency", 1) > 1 and settings.declared_rule(queue).ordered:
-        raise Refused(f"queue {queue!r} is ordered, so its jobs run one at a time")
-    conn.execute(delete(queue_overrides).where(queue_overrides.c.queue == queue))
-    stored = msgspec.json.encode(settings.overrides.get(queue, {}) | changes).decode()
-    values = {"changes": stored, "set_at": conn.sql.now, "set_by": actor, "reason": reason}
-    conn.execute(insert(queue_overrides).values(queue=queue, **values))
-    settle_or_nudge(conn, [queue])
-    action_log.add(conn, actor, "set", f"queue {queue}", describe_changes(changes) + (f": {reason}" if reason else ""))
-
-
-def unset_override(conn: Connection, queue: str, actor: str) -> bool:
-    """Returns False if it had none."""
-    announce_change(conn, [queue])
-    if not conn.execute(delete(queue_overrides).where(queue_overrides.c.queue == queue)).rowcount:
-        return False
-    settle_or_nudge(conn, [queue])
-    action_log.add(conn, actor, "unset", f"queue {queue}")
-    return True
-
-
-def overrides(conn: Connection) -> dict[str, Override]:
-    return {
-        row.queue: Override(
-            _as_given(msgspec.json.decode(row.changes)), row.set_by, from_micros(row.set_at), row.reason
-        )
-        for row in conn.execute(select(queue_overrides))
-    }
-
-
-def _as_given(changes: dict[str, Any]) -> dict[str, Any]:
-    return {name: None if value == UNLIMITED else value for name, value in changes.items()}
 
 
 def find_forgotten(conn: Connection, after: str | None, limit: int) -> tuple[list[str], str | None]:
