@@ -37,7 +37,7 @@ class InlineAttempt(Attempt):
         frames = signal_in(error).__traceback__
         outcome = super()._fail(error)
         assert self.error is not None
-        self.error.__traceback__ = frames
+        BaseException.with_traceback(self.error, frames)
         return outcome
 
 

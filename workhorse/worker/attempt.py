@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING, Any
 
 from workhorse.model.arguments import ArgumentsDoNotFit
 from workhorse.model.attempts import Claim, Failure, Notes, Outcome
-from workhorse.model.errors import ClaimLost, InvalidInput, JobCancelled, Refused, WorkerLost
+from workhorse.model.errors import ClaimLost, InvalidInput, JobCancelled, Refused, WorkerLost, WorkhorseError
 from workhorse.model.records import Enqueued
 from workhorse.model.retries import SNOOZE, Fail, Retry, Snooze, signal_in
 from workhorse.model.states import CANCELLED, FAILED, SNOOZED, SUCCEEDED, WAITS_AGAIN
-from workhorse.model.text import Tail, counted, without_passwords
+from workhorse.model.text import MAX_NAME, Tail, counted, storable, without_passwords
+from workhorse.model.times import optional_seconds, seconds
 from workhorse.store.jobs.enqueue import NewJob
 from workhorse.store.store import Store
 from workhorse.transactions.foreign_job import ForeignJobTransaction
@@ -111,7 +112,7 @@ class Attempt:
         except BaseException as error:  # A job that calls sys.exit() has failed, and no more.
             outcome = self._fail(error)
         if self._lock:
-            with contextlib.suppress(asyncio.CancelledError):
+            with contextlib.suppress(BaseException):  # Neither a cancel nor a lack of threads may cost the outcome.
                 self.blocking(self._close)
         self.duration = time.monotonic() - self.began_at
         self.outcome = outcome
@@ -186,7 +187,19 @@ class Attempt:
         return isinstance(transaction, JobTransaction)
 
     def _fail(self, error: BaseException) -> Outcome:
+        """Never raises. Looking at an error runs the code of its class, which can do anything."""
         self._has_code_ended = self.has_failed = True
+        try:
+            return self._outcome_of(error)
+        except BaseException as fault:
+            name = storable(type(error).__name__, MAX_NAME)
+            failure = Failure(name, f"{name} (handling it raised {type(fault).__name__:.100})")
+            self.error = WorkhorseError(failure.message)
+            with contextlib.suppress(BaseException):
+                log.error("job %s raised %s, and handling that failed", self.id, name, exc_info=fault)
+            return Outcome(self.claim, FAILED, failure)
+
+    def _outcome_of(self, error: BaseException) -> Outcome:
         reason, error = self.stop_reason, signal_in(error)
         if reason is not None and isinstance(error, asyncio.CancelledError):
             error = reason.with_traceback(error.__traceback__)
@@ -197,7 +210,7 @@ class Attempt:
         outcome = Outcome(self.claim, self._state_after(error), Failure.of(error, self.context.store.password, remark))
         if isinstance(error, Snooze):
             outcome.failure = Failure(SNOOZE, Snooze.__str__(error))
-            outcome.pause, outcome.holds_lane = error.after, error.queue
+            outcome.pause, outcome.holds_lane = seconds(error.after, "Snooze's duration"), bool(error.queue)
         elif self.will_retry(error):
             outcome.pause = self._pause_after(error)
         else:
@@ -228,7 +241,8 @@ class Attempt:
 
     def _pause_after(self, error: BaseException) -> float | None:
         try:
-            return self.definition.retry_rule.pause(self.claim.attempt, error) if self.definition else None
+            pause = self.definition.retry_rule.pause(self.claim.attempt, error) if self.definition else None
+            return optional_seconds(pause, "the pause before a retry")  # A subclass of Retry may hold anything.
         except BaseException:  # Even an exit must not leave the attempt without an outcome.
             log.exception("the retry_delay of job %s raised, so the worker's applies", self.id)
             return None

@@ -73,6 +73,9 @@ def _throw(steps: Any, error: BaseException) -> object:
 
 
 def _is_passed_on(error: BaseException | None, raised: BaseException) -> bool:
+    # A `contextmanager` sets the traceback of an error that passes through it, which a frozen class refuses.
+    if isinstance(raised, AttributeError) and raised.__context__ is error and "__traceback__" in str(raised):
+        return error is not None
     # Python wraps a StopIteration that passes through a generator.
     return raised is error or (isinstance(error, StopIteration | StopAsyncIteration) and raised.__cause__ is error)
 

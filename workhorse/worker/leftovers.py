@@ -41,16 +41,19 @@ def is_open(taken: "weakref.ref[PoolProxiedConnection]") -> bool:
 def without_variables(error: BaseException, *, keep_outline: bool) -> BaseException:
     """Takes the tracebacks from an error and its causes. An outline of each can stay."""
     for one in _with_causes(error):
-        one.__traceback__ = outline(places_of(one.__traceback__)) if keep_outline else None
-        if isinstance(one, AttributeError):
-            one.obj = None
-        if any(map(_may_hold_locks, one.args)):
-            one.args = tuple(repr(value) if _may_hold_locks(value) else value for value in one.args)
-        vars(one).update({name: repr(value) for name, value in vars(one).items() if _may_hold_locks(value)})
+        # The calls on BaseException go past the error's own class, which may be frozen.
+        BaseException.with_traceback(one, outline(places_of(one.__traceback__)) if keep_outline else None)
+        with contextlib.suppress(Exception):
+            if isinstance(one, AttributeError):
+                BaseException.__setattr__(one, "obj", None)
+            vars(one).update({name: repr(value) for name, value in vars(one).items() if may_hold_locks(value)})
+            if any(map(may_hold_locks, one.args)):
+                harmless = tuple(repr(value) if may_hold_locks(value) else value for value in one.args)
+                BaseException.__setattr__(one, "args", harmless)
     return error
 
 
-def _may_hold_locks(value: object) -> bool:
+def may_hold_locks(value: object) -> bool:
     """Whether it is a connection, a session or a cursor."""
     return hasattr(type(value), "rollback") or hasattr(type(value), "fetchone")
 

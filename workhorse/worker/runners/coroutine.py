@@ -40,17 +40,16 @@ class CoroutineRunner:
         event_loop, ended = loop.get(), loop.inbox()
         awaiting = loop.portals.call(self._await_for_thread, awaitable, attempt)
         asyncio.run_coroutine_threadsafe(awaiting, event_loop).add_done_callback(ended.put)
-        ended.get().result()()
+        if (error := ended.get().result()) is not None:
+            raise error
 
-    def _await_for_thread(self, awaitable: Awaitable[Any], attempt: Attempt) -> Callable[[], None]:
+    def _await_for_thread(self, awaitable: Awaitable[Any], attempt: Attempt) -> BaseException | None:
         # A future would turn a cancel or an exit into something else, so the error goes back as a value.
-        outcome: Future[None] = Future()
         try:
             _TasksOfJob(attempt).run(awaitable)
-            outcome.set_result(None)
         except BaseException as error:
-            outcome.set_exception(error)
-        return outcome.result
+            return error
+        return None
 
     def _create_tasks(self, loop: JobLoop, attempts: Sequence[Attempt]) -> None:
         age, call, event_loop = leftovers.garbage_age(), loop.portals.call, loop.get()

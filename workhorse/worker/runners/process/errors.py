@@ -91,7 +91,7 @@ def _with_attributes(error: BaseException, parts: dict[str, Any]) -> BaseExcepti
 def _text(value: object) -> str:
     try:
         return storable(str(value), 16_000)
-    except Exception:
+    except BaseException:
         return f"<{type(value).__name__}>"
 
 
@@ -99,7 +99,7 @@ def _pickled(value: object) -> str:
     """Returns an empty text for what cannot be pickled."""
     try:
         data = pickle.dumps(value)
-    except Exception:
+    except BaseException:
         return ""
     return base64.b64encode(data).decode() if len(data) <= _LARGEST_VALUE else ""
 
