@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from sqlalchemy import text
+from sqlalchemy.orm import Session, scoped_session
 
 from workhorse import Fail, JobCancelled, Snooze, Workhorse, current_job
 
@@ -91,6 +92,45 @@ def fail(how: str, folder: str):
         raise Local("inner")
     except Local as error:
         raise Stubborn(code=7) from error
+
+
+class Trail(threading.local):
+    def __init__(self):
+        self.steps = []
+
+
+sessions = scoped_session(lambda: Session(app.engine))
+local, trail = threading.local(), Trail()
+local.mode = "set by the import"
+
+
+@app.job(process=True)
+def litter(how: str, folder: str):
+    os.chdir(folder)
+    Path("littered").touch()
+    os.environ["TENANT"] = "acme"
+    del os.environ["PATH"]
+    if how == "return":
+        return
+    local.mode = local.user = "acme"
+    trail.steps.append("paid")
+    sessions.execute(text("INSERT INTO payments VALUES (1)"))
+    if how == "keep":
+        shared["session"] = sessions()
+    raise {"snooze": Snooze("1h"), "exit": SystemExit(1)}.get(how, ValueError())
+
+
+@app.job(process=True, result=True)
+def surroundings() -> list:
+    sessions.commit()
+    return [os.getpid(), os.getcwd(), os.getenv("TENANT"), os.getenv("PATH"), dict(vars(local)), trail.steps]
+
+
+@app.job(process=True)
+def pause_in_c(folder: str):
+    Path(folder, "pids.new").write_text(str(os.getpid()))
+    Path(folder, "pids.new").rename(Path(folder, "pids"))
+    ctypes.PyDLL(None).sleep(60)  # It keeps the GIL, and any signal that this thread handles ends it.
 
 
 @app.job(process=True, retries=1, retry_on=KeyError)

@@ -91,16 +91,48 @@ def test_a_job_works_as_in_a_thread_and_its_process_serves_the_next(app, caplog)
 
 
 @one_database
-def test_an_error_arrives_with_its_frames_once_its_process_has_flushed_and_gone(app, tmp_path):
-    failed, snoozed = jobs.fail.enqueue("raise", str(tmp_path)), jobs.fail.enqueue("snooze", "")
+def test_an_error_arrives_with_its_frames_and_its_process_flushes_as_it_leaves(app, tmp_path):
+    failed, snoozed = jobs.fail.enqueue("raise", str(tmp_path)), jobs.fail.enqueue("snooze", str(tmp_path))
     with app.worker():
         assert wait_for_state(app, failed, "failed").error == "Stubborn: code 7"
-        assert (tmp_path / "flushed").exists()
         wait_until(lambda: app.jobs.get(snoozed.id).is_snoozed)
+    assert (tmp_path / "flushed").exists()
     (error,) = jobs.errors
     assert type(error) is jobs.Stubborn and error.code == 7
     assert traceback.extract_tb(error.__traceback__)[-1].line == "raise Stubborn(code=7) from error"
     assert isinstance(error.__cause__, KeyError) and type(error.__cause__).__name__ == "Local"
+
+
+@pytest.mark.parametrize("how", ["raise", "snooze", "return"])
+@one_database
+def test_a_process_serves_the_next_job_as_it_was_before_the_last(app, tmp_path, how):
+    before, _, after = jobs.surroundings.enqueue(), jobs.litter.enqueue(how, str(tmp_path)), jobs.surroundings.enqueue()
+    app.worker(pool_size=1).drain()
+    assert app.jobs.get(after.id).result == app.jobs.get(before.id).result
+    assert (tmp_path / "littered").exists() and payments(app) == set()
+
+
+@one_database
+def test_a_process_leaves_after_an_exit_or_with_a_connection_that_it_cannot_free(app, tmp_path):
+    looks = []
+    for how in ("exit", "keep"):
+        looks.append(jobs.Where.enqueue())
+        jobs.litter.enqueue(how, str(tmp_path))
+    looks.append(jobs.Where.enqueue())
+    app.worker(pool_size=1).drain()
+    assert len({app.jobs.get(job.id).result for job in looks}) == 3 and payments(app) == set()
+
+
+@one_database
+def test_a_look_at_the_stack_does_not_cut_a_call_in_c_short(app, tmp_path):
+    job = jobs.pause_in_c.enqueue(str(tmp_path))
+    with app.worker() as worker:
+        (pid,) = pids_in(tmp_path)
+        read_stack = wait_until(lambda: worker.running_jobs[0].read_stack)
+        for _ in range(2):
+            wait_until(lambda: "pause_in_c" in [name for _, _, name in read_stack()])
+        assert app.jobs.get(job.id).state == "started"
+        os.kill(int(pid), signal.SIGKILL)
 
 
 @one_database

@@ -13,8 +13,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from workhorse.model.attempts import Claim
-from workhorse.model.errors import ClaimLost, JobCancelled, JobTimeout
+from workhorse.model.attempts import Claim, Outcome
+from workhorse.model.errors import ClaimLost, JobCancelled, JobTimeout, WorkhorseError
 from workhorse.notifiers.base import Notifier
 from workhorse.worker import leftovers, log_tap
 from workhorse.worker.attempt import Attempt, running
@@ -25,8 +25,9 @@ from workhorse.worker.programs.guarded import readable
 from workhorse.worker.runners.coroutine import CoroutineRunner
 from workhorse.worker.runners.process import errors, records
 from workhorse.worker.runners.process.child_attempt import PROGRESS_EVERY, ChildAttempt
-from workhorse.worker.runners.process.line import Line
+from workhorse.worker.runners.process.line import DUMP_STACK, Line
 from workhorse.worker.runners.process.main_loop import MainLoop
+from workhorse.worker.runners.process.tidying import Tidying
 
 _REASONS = {kind.__name__: kind for kind in (JobCancelled, JobTimeout, ClaimLost)}
 
@@ -35,6 +36,8 @@ class Server(Notifier):
     """It is the application's notifier too, since only the worker knows which one the settings name."""
 
     def __init__(self, line: Line) -> None:
+        """Make it before the application is imported, whose threads must inherit the blocked signal."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [DUMP_STACK])
         self._line = line
         self._pid = os.getpid()
         self._claims: SimpleQueue[Claim | None] = SimpleQueue()
@@ -66,6 +69,7 @@ class Server(Notifier):
             self.say("record", records.describe(passage))
 
     def _work(self, jobs: list[str]) -> None:
+        self._tidying = Tidying()
         threading.Thread(target=self._listen, name="workhorse-line", daemon=True).start()
         self._line.say("ready", self._pid, jobs)
         for claim in iter(self._claims.get, None):
@@ -81,7 +85,6 @@ class Server(Notifier):
             self._ended.get()
         else:
             self._context.variables.copy().run(attempt.perform, self._call)
-        signal.alarm(0)  # The job's alarm would hit the next one.
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, OSError, ValueError):
                 stream.flush()
@@ -89,8 +92,8 @@ class Server(Notifier):
         self._attempt = None
         assert attempt.outcome
         fields = msgspec.to_builtins(msgspec.structs.asdict(attempt.outcome) | {"claim": None, "notes": None})
-        error = None if attempt.error is None else errors.describe(attempt.error)
-        self._line.say("ended", fields, error, not attempt.leaves_garbage)
+        error = None if attempt.error is None else _described(attempt.error, attempt.outcome)
+        self._line.say("ended", fields, error, self._tidying.after(attempt))
 
     def _call(self, attempt: Attempt) -> None:
         if awaitable := attempt.call():
@@ -99,6 +102,8 @@ class Server(Notifier):
     def _listen(self) -> None:
         """Reads the line in a thread of its own, as the job has the main one."""
         line = self._line
+        # Only this thread takes the request for a stack. In the job's, it would cut a call such as `sleep` short.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [DUMP_STACK])
         while line.is_open:
             if line.has_message or readable(line.fileno(), within_ms=round(PROGRESS_EVERY * 1_000)):
                 self._hear(line.receive())
@@ -124,6 +129,13 @@ class Server(Notifier):
                     attempt.lose_claim()
             case ["stack"]:
                 self._line.say("stack", attempt.frames() if attempt else [])
+
+
+def _described(error: BaseException, outcome: Outcome) -> dict[str, Any]:
+    try:
+        return errors.describe(error)
+    except BaseException:  # The error's own code has raised.
+        return errors.describe(WorkhorseError(outcome.failure and outcome.failure.message))
 
 
 class _WorkersCallbacks(Callbacks):
