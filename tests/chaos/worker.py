@@ -11,10 +11,10 @@ from unittest.mock import patch
 from sqlalchemy import true
 
 from workhorse.store.jobs import transitions
+from workhorse.store.queues.sweep import Sweep
 from workhorse.store.workers.host_threads import HostThread
 from workhorse.worker import leftovers
 from workhorse.worker.attempt import Attempt
-from workhorse.worker.maintenance import Maintenance
 
 _PULSE = 0.05
 
@@ -34,7 +34,7 @@ def main(folder, slot, *flags):
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("shop").setLevel(logging.INFO)
     threading.Thread(target=note_freezes, args=(Path(folder),), daemon=True).start()
-    patch.object(Maintenance, "tidy", lambda self: None).start()  # The sweep would hide a queue that was forgotten.
+    patch.object(Sweep, "nudge_forgotten", lambda self: None).start()  # It would hide a queue that was forgotten.
     if "--broken-fence" in flags:
         patch.object(transitions, "_fence", lambda *_: true()).start()
         patch.object(Attempt, "lose_claim", lambda self: None).start()  # It would stop most jobs before their commit.

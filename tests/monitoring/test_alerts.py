@@ -166,7 +166,7 @@ def test_the_gap_of_a_restart_alerts_only_if_it_lasts(app, other_app, kind):
 
     def leave_work_without_a_worker():
         drain(app)
-        app.jobs._store.write(activity.add, 1, 0, 0, 0)  # As a worker does after its first second.
+        app.jobs._store.write(activity.note_depth, 1, 0)  # As a worker does after its first second.
         noop.enqueue() if kind == "unserved" else age_schedule(app, "nightly", DAY)
         assert [problem.kind for problem in app.problems()] == [kind]
         assert other_app.send_alerts() and heard == []

@@ -29,6 +29,7 @@ from workhorse.store.jobs.enqueue import NewJob
 from workhorse.store.migrations import first_format
 from workhorse.store.monitoring import action_log, activity, alert_rows
 from workhorse.store.queues import queue_settings
+from workhorse.store.queues.sweep import Sweep
 from workhorse.store.schedules import retirement, runs, schedule_rows
 from workhorse.store.workers import recovery, worker_rows
 from workhorse.transactions.job_transaction import JobTransaction
@@ -182,7 +183,7 @@ class Tour:
             choosy = ByHand(store, NAMES, served, worker_id=self.me.id)
             claims = choosy.poll(1).claims + choosy.trade([], 1).claims
             choosy.poll(0, [Outcome(one, "failed", FAILURE) for one in claims])
-        store.read(queue_settings.find_forgotten, None, 10)
+        Sweep(store).nudge_forgotten()
 
     def fire(self):
         app, store = self.app, self.store
@@ -227,7 +228,7 @@ class Tour:
         app.schedules.list(after="a", match="i"), app.schedules.get("tick")
         with pytest.raises(NotFound):
             app.schedules.get("unknown")
-        self.store.write(activity.add, self.me.id, 1, 1, 1)
+        self.store.write(activity.note_depth, self.me.token, 1)
         app.reports.summary(), app.reports.activity(), app.reports.totals(), app.reports.actions(before_id=9)
         self.execute(update(schema.activity).values(minute_at=1))
         self.store.write(activity.fold_old)

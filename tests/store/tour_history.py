@@ -25,8 +25,8 @@ def keep_history(tour):
         app.reports.record_past(attempts=attempts, deploys=[Deploy(now - 3 * MINUTE)], outages=[Outage(now, None)])
     assert app.types.list()[0].slowdown.deploy and app.types.slowest("past") and app.reports.deploys()
     store.write(summaries.add, 1, 1, {})
-    assert store.read(summaries.is_fold_due)
-    store.write(activity.add_past, round((now - 2_000 * MINUTE).timestamp() * 1e6), 1, 1)
+    assert store.read(summaries.has_fresh)
+    store.write(activity.add, round((now - 2_000 * MINUTE).timestamp() * 1e6), 1, 1, 1)
     tour.execute(update(schema.activity).values(due=1))
     store.write(activity.fold_old)
 

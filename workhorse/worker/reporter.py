@@ -37,7 +37,6 @@ class Reporter:
     def __init__(self, callbacks: Callbacks, dispatcher: Dispatching | None = None) -> None:
         self._callbacks = callbacks
         self._dispatcher = dispatcher
-        self.succeeded = self.failed = self.lost = 0  # Each is written by one thread only.
         self.tallying = Tallying()
         self._lock = threading.Lock()
         self._failing: set[str] = set()
@@ -48,7 +47,6 @@ class Reporter:
         """Reports attempts, once the database has said what became of them. A success has no verdict."""
         if not attempts:
             return
-        self.succeeded += len(attempts) - len(verdicts)
         self.tallying.add(attempts, verdicts)
         if self._dispatcher and self._dispatcher.wants_output:
             for outcome in (attempt.outcome for attempt in attempts):
@@ -65,10 +63,8 @@ class Reporter:
         for attempt in attempts:
             verdict = verdicts.get(attempt.claim.key, SUCCEEDED)
             _log(attempt, verdict)
-            if verdict in (FAILED, RETRYING) and attempt.has_failed:
-                self.failed += 1
-                if attempt.outcome and attempt.error is not None:
-                    self._callbacks.attempt_failed(attempt.outcome, attempt.error, will_retry=verdict == RETRYING)
+            if verdict in (FAILED, RETRYING) and attempt.has_failed and attempt.outcome and attempt.error is not None:
+                self._callbacks.attempt_failed(attempt.outcome, attempt.error, will_retry=verdict == RETRYING)
 
     def expired(self, job_ids: Sequence[int]) -> None:
         for job_id in job_ids:
@@ -77,7 +73,7 @@ class Reporter:
 
     def recovered(self, recovered: Recovered) -> None:
         log.warning("%s", recovered.note)
-        self.lost += len(recovered.lost)
+        self.tallying.add_lost(len(recovered.lost))
         for outcome, will_retry in recovered.lost:
             # Each gets an error of its own, since error trackers drop one that they have seen.
             self._callbacks.attempt_failed(outcome, copy.copy(recovered.error), will_retry=will_retry)

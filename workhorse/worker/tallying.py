@@ -4,6 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from workhorse.model.states import FAILED, SUCCEEDED, WAITS_AGAIN
 from workhorse.model.tallies import Tally, add_by_name
@@ -18,17 +19,23 @@ _HAS_FAILED = {SUCCEEDED: False, FAILED: True, RETRYING: True}  # Any other verd
 _Columns = tuple[list[int], list[float], list[int]]
 
 
+class Counts(NamedTuple):
+    at: int
+    tallies: dict[str, Tally]
+    lost: int  # Attempts that ended with a dead worker. Nobody knows how long they took, so they are in no tally.
+
+
 class Tallying:
     """Its times are this host's monotonic microseconds, until `take` turns them into the database's."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._columns: dict[bool | None, dict[str, _Columns]] = {}  # By whether they failed, and by name.
-        self._count = 0
+        self._count = self._lost = 0
         self._tallies: dict[str, Tally] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._columns or self._tallies)
+        return bool(self._columns or self._tallies or self._lost)
 
     def add(self, attempts: Sequence[Attempt], verdicts: Verdicts) -> None:
         if not verdicts:
@@ -40,6 +47,10 @@ class Tallying:
                 by_failure[_HAS_FAILED.get(verdict)].append(attempt)
         for failed, alike in by_failure.items():
             self._add(alike, failed)
+
+    def add_lost(self, count: int) -> None:
+        with self._lock:
+            self._lost += count
 
     def _add(self, attempts: Sequence[Attempt], failed: bool | None) -> None:
         with self._lock:
@@ -62,15 +73,16 @@ class Tallying:
             add_by_name(self._tallies, {name: Tally.of(*columns, now, failed) for name, columns in by_name.items()})
         self._columns, self._count = {}, 0
 
-    def take(self, database_now: int) -> dict[str, Tally]:
+    def take(self, database_now: int) -> Counts:
         ahead = database_now - _monotonic()
         with self._lock:
             self._sum_up()
             taken, self._tallies = self._tallies, {}
+            lost, self._lost = self._lost, 0
         for tally in taken.values():
             tally.began_at += ahead
             tally.slowest = [(took, id, at + ahead, failed) for took, id, at, failed in tally.slowest]
-        return taken
+        return Counts(database_now, taken, lost)
 
 
 def _monotonic() -> int:

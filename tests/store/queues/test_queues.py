@@ -6,7 +6,7 @@ from sqlalchemy import text
 
 from tests.support.waiting import wait_for_state, wait_until
 from workhorse import InvalidInput, Workhorse, current_job
-from workhorse.worker import maintenance
+from workhorse.worker import duties
 
 
 def test_a_limit_is_reached_and_never_passed(app):
@@ -124,7 +124,7 @@ def test_many_jobs_that_become_due_at_once_keep_their_order(app):
 
 
 def test_the_sweep_finds_a_queue_that_was_changed_by_hand(app, monkeypatch):
-    monkeypatch.setattr(maintenance, "_TIDY_EVERY", 0.1)
+    monkeypatch.setattr(duties, "_TIDY_EVERY", 0.1)
     job = app.job(lambda: None, name="noop", queue="q").enqueue()
     with app.engine.begin() as connection:
         connection.execute(text("DELETE FROM workhorse_nudges"))

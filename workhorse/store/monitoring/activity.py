@@ -1,4 +1,8 @@
-"""Small rows by minute and worker, from which charts and totals come. History is never scanned."""
+"""How many attempts succeeded and failed, and how many jobs were due, by minute. Charts and totals come from here.
+
+`summaries.add` writes these counts. They have a table of their own, because a chart needs hundreds of periods, which
+SQL adds up quickly here, while each period of the summaries holds histograms for up to 1,000 job names.
+"""
 
 from sqlalchemy import delete, func, select, update
 
@@ -13,7 +17,7 @@ entry = activity.c
 KEPT_MINUTES = 30 * 24 * 60
 # After a day, the rows are added up by hour, as those of worker 0.
 _HOUR, _DAY = 60 * MINUTE, 24 * 60 * MINUTE
-# Still older rows are added up in this one.
+# After 30 days, they are added up in this one row, which only the totals read.
 _EARLIER = {"minute_at": 0, "worker_id": 0}
 
 
@@ -23,9 +27,12 @@ def _add(conn: Connection, key: dict[str, int], succeeded: int, failed: int, **o
     conn.execute(this.values(succeeded=entry.succeeded + succeeded, failed=entry.failed + failed, **others))
 
 
-def add(conn: Connection, worker_id: int, succeeded: int, failed: int, due: int | None) -> None:
-    key = {"minute_at": rows.now(conn) // MINUTE * MINUTE, "worker_id": worker_id}
-    _add(conn, key, succeeded, failed, **({} if due is None else {"due": due}))
+def add(conn: Connection, at: int, writer: int, succeeded: int, failed: int, **others: int) -> None:
+    _add(conn, {"minute_at": at // MINUTE * MINUTE, "worker_id": writer}, succeeded, failed, **others)
+
+
+def note_depth(conn: Connection, writer: int, due: int) -> None:
+    add(conn, rows.now(conn), writer, 0, 0, due=due)
 
 
 def last_minutes(conn: Connection, count: int, step: int = 1) -> list[Minute]:
@@ -63,8 +70,3 @@ def fold_old(conn: Connection) -> None:
             if due is not None:
                 is_deeper = (entry.minute_at == at, entry.worker_id == 0, func.coalesce(entry.due, -1) < due)
                 conn.execute(update(activity).where(*is_deeper).values(due=due))
-
-
-def add_past(conn: Connection, at: int, succeeded: int, failed: int) -> None:
-    """Adds counts that no worker made, under an id that no worker has."""
-    _add(conn, {"minute_at": at // MINUTE * MINUTE, "worker_id": -1}, succeeded, failed)

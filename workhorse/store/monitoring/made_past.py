@@ -6,9 +6,9 @@ from datetime import datetime
 from typing import NamedTuple
 
 from workhorse.db.connection import Connection
-from workhorse.model.tallies import Tally, add_by_name, size
+from workhorse.model.tallies import Tally, add_by_name
 from workhorse.model.times import MINUTE, SECOND, to_micros
-from workhorse.store.monitoring import activity, summaries
+from workhorse.store.monitoring import summaries
 
 
 class PastAttempt(NamedTuple):
@@ -30,7 +30,5 @@ def add_attempts(conn: Connection, attempts: Iterable[PastAttempt], writer: int)
         ends[at // MINUTE] = max(at, ends.get(at // MINUTE, 0))
     for minute, tallies in by_minute.items():
         summaries.add(conn, ends[minute], writer, tallies)
-        failed = sum(size(tally.failures) for tally in tallies.values())
-        activity.add_past(conn, ends[minute], sum(tally.runs for tally in tallies.values()) - failed, failed)
     while summaries.fold(conn):
         pass

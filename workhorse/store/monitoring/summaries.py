@@ -1,7 +1,8 @@
 """How each job name has fared, by period. Nothing here reads the jobs' table.
 
 A row holds the tallies of all names, so a reader takes a few dozen rows however many names and workers there are.
-Workers only insert *fresh* rows, and so never wait for each other. `fold` adds those into a row of each width.
+Workers only insert *fresh* rows, and so never wait for each other. The leader's `fold` adds those into one row for
+each width of period, from 2 minutes to a day.
 """
 
 from collections import defaultdict
@@ -14,10 +15,10 @@ from sqlalchemy import bindparam, delete, insert, select, update
 from workhorse.db.connection import Connection
 from workhorse.model.pace import Pace
 from workhorse.model.summaries import KEPT_FOR, Slowdown, Usual
-from workhorse.model.tallies import MOST_NAMES, Tally, add_by_name, quantile
+from workhorse.model.tallies import MOST_NAMES, Tally, add_by_name, quantile, size
 from workhorse.model.times import MINUTE, SECOND, from_micros
 from workhorse.store import rows, schema
-from workhorse.store.monitoring import deploys
+from workhorse.store.monitoring import activity, deploys
 from workhorse.store.schema import summaries
 
 row, pace_row = summaries.c, schema.paces.c
@@ -28,32 +29,31 @@ KEPT = round(KEPT_FOR.total_seconds()) * SECOND
 _REACH = {2 * MINUTE: _HOUR, 15 * MINUTE: 8 * _HOUR, _HOUR: 36 * _HOUR, 6 * _HOUR: 8 * 24 * _HOUR, 24 * _HOUR: KEPT}
 _FRESH = 0
 _FOLDED_AT_ONCE = 500
-_LONGEST_REST = MINUTE
 
 T = TypeVar("T")
 
 
-def add(conn: Connection, at: int, writer: int, tallies: Mapping[str, Tally]) -> None:
-    """Adds a fresh row. Sending it twice, after a lost reply, adds it once."""
+def add(conn: Connection, at: int, writer: int, tallies: Mapping[str, Tally], lost: int = 0) -> None:
+    """Counts attempts, both here and in the activity. Those that were `lost` with a worker count only there."""
     key = {"width": _FRESH, "period_at": at, "writer": writer}
-    conn.execute(conn.sql.insert_if_absent(summaries), key | {"tallies": _encoded(tallies)})
+    if conn.scalar(select(row.writer).filter_by(**key)) is not None:
+        return  # An earlier try has committed, although its reply was lost.
+    conn.execute(insert(summaries), key | {"tallies": _encoded(tallies)})
+    succeeded = sum(size(tally.successes) for tally in tallies.values())
+    failed = sum(size(tally.failures) for tally in tallies.values())
+    activity.add(conn, at, writer, succeeded, failed + lost)
 
 
 def has_fresh(conn: Connection) -> bool:
     return conn.scalar(select(row.period_at).where(row.width == _FRESH).limit(1)) is not None
 
 
-def is_fold_due(conn: Connection) -> bool:
-    return has_fresh(conn) and not 0 < (conn.scalar(select(pace_row.next_fold_at - conn.sql.now)) or 0) <= _LONGEST_REST
-
-
-def fold(conn: Connection, rest: float = 0) -> int:
-    """Adds a batch of fresh rows into the periods and the paces, and returns how many. `rest` is in seconds."""
+def fold(conn: Connection) -> int:
+    """Adds a batch of fresh rows into the periods and the paces, and returns how many."""
     if conn.scalar(select(pace_row.id)) is None:
         conn.execute(conn.sql.insert_if_absent(schema.paces), {"id": 1, "next_fold_at": 0})
     if conn.scalar(select(pace_row.id).with_for_update(skip_locked=True)) is None:
-        return 0  # Another worker is at it.
-    conn.execute(update(schema.paces).values(next_fold_at=conn.sql.now + min(round(rest * SECOND), _LONGEST_REST)))
+        return 0  # Another worker is folding.
     oldest = select(row.period_at, row.writer, row.tallies).where(row.width == _FRESH).order_by(row.period_at)
     if not (fresh := conn.execute(oldest.limit(_FOLDED_AT_ONCE)).all()):
         return 0

@@ -9,7 +9,7 @@ from workhorse.model.records import Schedule
 from workhorse.model.summaries import Timeline, Track
 from workhorse.model.times import from_micros, to_micros
 from workhorse.store import rows
-from workhorse.store.monitoring import deploys, outages, summaries
+from workhorse.store.monitoring import activity, deploys, outages, summaries
 from workhorse.store.schedules import past_runs, schedule_rows
 
 # Finding an occurrence is slow, so the schedules share a budget. Each gets between these two numbers.
@@ -48,6 +48,7 @@ def _coming(schedule: Schedule, start: datetime, end: datetime, now: datetime, m
 
 
 def tidy(conn: Connection) -> None:
+    activity.fold_old(conn)
     long_ago = rows.now(conn) - summaries.KEPT
     for table in (deploys, outages, past_runs):
         table.prune(conn, long_ago)

@@ -9,7 +9,6 @@ from sqlalchemy import delete, insert, select, update
 from workhorse.db.connection import Connection
 from workhorse.model.applications import Application
 from workhorse.model.queues import QueueRule
-from workhorse.model.states import PARKED
 from workhorse.model.times import SECOND
 from workhorse.store.queues import queue_queries
 from workhorse.store.queues.settle import announce_change, load_settings, settle_or_nudge
@@ -112,10 +111,3 @@ def _owners(row: Any) -> list[Application]:
 
 def _owner_column(owners: list[Application]) -> dict[str, str]:
     return {"declared_by": msgspec.json.encode(owners, order="deterministic").decode()}
-
-
-def find_forgotten(conn: Connection, after: str | None, limit: int) -> tuple[list[str], str | None]:
-    """Returns queues that an edit by hand left with parked jobs and no occupant, and the next call's `after`."""
-    names = queue_queries.names_in_phase(conn, PARKED, after, limit)
-    accounted_for = {one.queue for one in queue_queries.occupants(conn, names)} | load_settings(conn).paused
-    return [name for name in names if name not in accounted_for], names[-1] if len(names) == limit else None

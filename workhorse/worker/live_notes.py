@@ -1,0 +1,34 @@
+"""What passes between running jobs and operators: progress and logs one way, and requests to cancel the other."""
+
+from collections.abc import Mapping
+
+from workhorse.db.database import Database
+from workhorse.db.dialects.base import LOCK_WAIT
+from workhorse.model.errors import JobCancelled
+from workhorse.model.states import SNOOZED
+from workhorse.store.jobs import history
+from workhorse.worker.attempt import Attempt
+
+
+def trade(store: Database, running: Mapping[tuple[int, int], Attempt]) -> None:
+    attempts = {key: attempt for key, attempt in list(running.items()) if attempt.outcome is None}
+    for key in store.read(history.cancel_requests, {id for id, _ in attempts}) if attempts else ():
+        if key in attempts:
+            attempts[key].stop(JobCancelled("the job was cancelled"))
+    _write_news(store, [attempt for attempt in attempts.values() if attempt.has_news])
+
+
+def _write_news(store: Database, attempts: list[Attempt]) -> None:
+    for attempt in attempts:
+        attempt.has_news = False
+    if notes := {attempt.claim: news for attempt in attempts if (news := attempt.notes())}:
+        try:
+            store.write(history.write_notes, notes, patience=0.1)
+        except Exception:
+            for attempt in attempts:
+                attempt.has_news = True
+            raise
+    for attempt in attempts:
+        # A snooze leaves no history. If one ended the attempt meanwhile, these notes would stay behind.
+        if attempt.outcome and attempt.outcome.state == SNOOZED:
+            store.write(history.forget, attempt.claim, patience=LOCK_WAIT)
