@@ -1,5 +1,6 @@
 """Threads that enqueue at the same moment share transactions, and each still gets its own job or an error."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -69,4 +70,47 @@ def test_a_group_that_fails_raises_in_each_of_its_threads(monkeypatch, failure):
 def test_a_write_that_is_stuck_holds_up_no_other():
     groups = group_commit.GroupCommit()
 
-    assert groups.submit("kind", 1, lambda _: [groups.submit("kind", 2, list)]) == 2
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(groups.submit, "kind", 1, lambda _: [groups.submit("kind", 2, list)]).result() == 2
+
+
+class Interrupt(Exception):
+    pass
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, Interrupt])
+def test_an_interrupt_harms_only_its_own_enqueue(app, kind):
+    work, is_over = app.job(lambda number: None, name="work").options(queue="q"), threading.Event()
+    work.enqueue(0)
+
+    def enqueue_on():
+        receipts = []
+        while not is_over.is_set():
+            receipts.append(work.enqueue(1))
+        return receipts
+
+    def interrupt_at(count):
+        def trace(frame, event, _):
+            nonlocal count
+            if "/workhorse/db/" not in frame.f_code.co_filename:
+                return None
+            if event == "call" and (count := count - 1) == 0:
+                raise kind
+
+        return trace
+
+    interrupts, before = 0, sys.gettrace()
+    with ThreadPoolExecutor(3) as pool:
+        others = [pool.submit(enqueue_on) for _ in range(3)]
+        try:
+            for count in range(1, 45):
+                sys.settrace(interrupt_at(count))
+                try:
+                    work.enqueue(0)
+                except (kind, DatabaseError):
+                    interrupts += 1
+                sys.settrace(before)
+        finally:
+            is_over.set()
+    stored = [job.id for job in app.jobs.list(limit=None) if app.jobs.get(job.id).arguments == {"number": 1}]
+    assert interrupts > 10 and sorted(one.id for thread in others for one in thread.result()) == sorted(stored)

@@ -20,7 +20,7 @@ from workhorse.db.group_commit import GroupCommit
 from workhorse.db.idle import Idle, ShrinkingPool
 from workhorse.db.lent import lent
 from workhorse.db.reply_timeout import ReplyTimeout
-from workhorse.model.errors import DatabaseError, InvalidInput, SchemaError
+from workhorse.model.errors import DatabaseError, InvalidInput, SchemaError, WorkhorseError
 from workhorse.model.text import storable, without_passwords
 
 P = ParamSpec("P")
@@ -211,6 +211,12 @@ class Database(forks.ForkAware):
                 if has_reconnected:
                     raise
                 has_reconnected = True
+            except WorkhorseError:
+                raise
+            except BaseException:
+                if conn:  # A signal handler may have raised in mid-reply, and the next user would read the rest.
+                    conn.close()
+                raise
             finally:
                 if conn and not conn.closed:
                     self._idle.put(conn)
@@ -240,7 +246,7 @@ class Database(forks.ForkAware):
 
     def _roll_back(self, conn: Connection, error: BaseException) -> None:
         try:
-            if not isinstance(error, Exception) or conn.sqlalchemy.invalidated:
+            if not (isinstance(error, Exception) or self.sql.single_writer) or conn.sqlalchemy.invalidated:
                 raise error  # It was interrupted in mid-reply or cut off, so its state is unknown.
             if not self.sql.single_writer or self.sql.holds_write_lock(conn.raw):
                 self.sql.end(conn, "ROLLBACK")
@@ -250,7 +256,7 @@ class Database(forks.ForkAware):
     def translated(self, error: Exception) -> DatabaseError:
         cause = getattr(error, "orig", None) or error
         if self.sql.is_contention(cause):
-            return Contention(f"{self} is busy: {self._one_line(cause)}")
+            return Contention(f"{self} is busy: {self._one_line(cause)}{self.sql.contention_cause}")
         code = self.sql.error_code(cause)
         if code in self.sql.duplicate_codes:
             return Duplicate(f"{self}: {self._one_line(cause)}")

@@ -1,5 +1,6 @@
 """Lets threads that write at the same moment share one transaction, in place of a connection and a commit each."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -13,6 +14,10 @@ Result = TypeVar("Result")
 _LONGEST_WAIT = 0.1
 
 
+class WriteAlone(DatabaseError):
+    """Nothing of a group was committed, and one of its items may be the cause."""
+
+
 class _Group:
     results: Sequence[Any] = ()
     failure: BaseException | None = None
@@ -20,7 +25,6 @@ class _Group:
     def __init__(self, *, is_open: bool) -> None:
         self.is_open = is_open
         self.items: list[Any] = []
-        self.writer = threading.get_ident()
         self.unwritten = threading.Lock()  # Its writer holds this until the group has committed or failed.
         self.unwritten.acquire()
 
@@ -37,15 +41,22 @@ class GroupCommit:
 
     def __init__(self) -> None:
         self._latest: dict[Hashable, _Group] = {}
-        self._changing = threading.RLock()  # A signal handler may write too.
+        self._changing = threading.Lock()
 
     def submit(self, kind: Hashable, item: Item, write: Callable[[list[Item]], Sequence[Result]]) -> Result:
         """Returns the item's result. `write` commits items of one kind, and returns a result for each."""
+        # Ctrl-C and signal handlers raise in the main thread, at any instruction. So no other thread depends on it.
+        if threading.current_thread() is not threading.main_thread():
+            with contextlib.suppress(WriteAlone):
+                return self._in_a_group(kind, item, write)
+        return write([item])[0]
+
+    def _in_a_group(self, kind: Hashable, item: Item, write: Callable[[list[Item]], Sequence[Result]]) -> Result:
         group = earlier = None
         try:
             with self._changing:
                 earlier = self._latest.get(kind)
-                if earlier and earlier.is_open and earlier.writer != threading.get_ident():
+                if earlier and earlier.is_open:
                     place = len(earlier.items)
                     earlier.items.append(item)
                 else:

@@ -89,7 +89,7 @@ class BorrowedStore(Store):
 
 def _keep_to_plain_statements(sql: Dialect) -> None:
     """Turns off all by which a dialect would begin, name, commit or cut the connection itself."""
-    answers = {"was_closed": False, "holds_write_lock": sql.single_writer}
+    answers = {"was_closed": False, "holds_write_lock": sql.single_writer, "mark_transaction": None, "has_lasted": True}
     for name in ("mark_session", "unmark_session", "cut", "socket_of", "after_write", "unfitness", *answers):
         setattr(sql, name, functools.partial(lambda answer, *_: answer, answers.get(name)))
     sql.commits_with_update = sql.can_end_sessions = False

@@ -10,6 +10,7 @@ from typing import Any
 from workhorse.db import forks
 from workhorse.db.database import Database
 from workhorse.model.attempts import Claim
+from workhorse.transactions.early_commits import EarlyCommits
 from workhorse.transactions.foreign import ForeignTransactions
 from workhorse.transactions.job_abort import Abort
 from workhorse.transactions.job_gate import Gate
@@ -58,6 +59,7 @@ class ForeignJobTransaction:
         with foreign.borrow(writes=False) as conn, self._changing:
             self._gate.refuse_if_aborted()
             self._raw, self._mark = conn.raw, sql.mark_session(conn.sqlalchemy.connection, self._label)
+        self._early_commits = EarlyCommits(sql, conn.raw, way_out="atomic=False")
         forks.keep_from_children(sql.socket_of(conn.raw))
         if sql.single_writer and not self._is_nested:
             # It begins at its first write. Before that it would block all writers, or read a snapshot that goes stale.
@@ -66,12 +68,20 @@ class ForeignJobTransaction:
 
     @contextlib.contextmanager
     def _guard(self, statement: str) -> Iterator[None]:
+        is_suspect = self._early_commits.screen(statement)
         with self._gate:
+            self._raise_if_committed_early()
             while not self._may_send(statement):
                 self._gate.refuse_if_aborted()
                 self._raise_if_cancelled()
                 time.sleep(_BETWEEN_TRIES)
+            if is_suspect:
+                self._early_commits.watch(statement)
             yield
+
+    def _raise_if_committed_early(self) -> None:
+        self._early_commits.ask()
+        self._early_commits.raise_if_seen()
 
     def _may_send(self, statement: str) -> bool:
         """Takes SQLite's write lock if the statement needs it. Returns False while another holds it."""
@@ -86,6 +96,7 @@ class ForeignJobTransaction:
 
     def _commit(self, claim: Claim, result: str | None) -> None:
         with self._foreign.borrow() as conn, self._gate:
+            self._raise_if_committed_early()
             if commit := write_success(conn, claim, result, may_commit=not self._is_nested):
                 commit()
         self._exits.close()

@@ -4,11 +4,9 @@ So no `commit()` in a job, at any level, can end its transaction early.
 """
 
 import contextlib
-import re
 import threading
 import weakref
 from collections.abc import Callable
-from functools import cache
 from typing import Any, Protocol, TypeVar, cast
 
 from sqlalchemy import Connection
@@ -17,6 +15,7 @@ from workhorse.db.database import Contention, Database
 from workhorse.db.dialects.user_transactions import plain_label
 from workhorse.model.errors import InvalidInput
 from workhorse.transactions.acquire import acquire
+from workhorse.transactions.early_commits import EarlyCommits, starts_with
 from workhorse.transactions.job_abort import Abort, interrupt
 from workhorse.transactions.job_cursor import JobCursor
 from workhorse.transactions.job_gate import Gate
@@ -46,11 +45,6 @@ class Observer(Protocol):
     def about_to_write(self) -> None: ...
 
 
-@cache
-def _starts_with(verbs: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile(rf"\s*({'|'.join(verbs)})\b", re.I)
-
-
 class JobConnection:
     def __init__(self, database: Database, waiting: Waiting, label: str) -> None:
         self._database, self._label = database, plain_label(label)
@@ -58,6 +52,7 @@ class JobConnection:
         self._pooled: Any = waiting.blocking(lambda: acquire(database, waiting.raise_if_cancelled))
         self._raw: Any = self._pooled.dbapi_connection
         self._cursors: weakref.WeakSet[JobCursor] = weakref.WeakSet()  # Their results stand in a write's way.
+        self._early_commits = EarlyCommits(self._sql, self._raw, way_out="transaction=False")
         self.gate = Gate(waiting.refuse_if_left_behind)
         self._mark: str | None = None
         self._abort: Abort | None = None
@@ -102,6 +97,8 @@ class JobConnection:
 
     def prepare_for(self, statement: str) -> None:
         """Begins the transaction if this statement needs it, and sets the savepoint that a `commit` asked for."""
+        self._look_for_early_commit()
+        self._early_commits.raise_if_seen()
         if not self.can_write_at_once:
             self.patiently(lambda: self._sql.begin_if_write(self._raw, statement, self._detach_cursors))
         elif not self.has_begun and not self._sql.single_writer:
@@ -117,6 +114,12 @@ class JobConnection:
         if self.observer and self.has_begun:
             self.observer.about_to_write()
 
+    def _look_for_early_commit(self) -> None:
+        if self._early_commits.suspect is not None:
+            if self._sql.streams_one_result:
+                self._detach_cursors()
+            self._waiting.blocking(self._early_commits.ask, self._cut)
+
     def _detach_cursors(self) -> None:
         """Reads open results to their end. SQLite cannot write from their old snapshot, and MySQL would drop them."""
         for cursor in list(self._cursors or ()):
@@ -124,30 +127,36 @@ class JobConnection:
 
     def run(self, cursor: JobCursor, statement: Any, send: Callable[[Any], T]) -> T | None:
         """Sends one of the job's statements, by calling `send` with its labelled form."""
-        sql, text = self._sql, str(statement)
-        if _starts_with(sql.commits_implicitly).match(text):
-            raise InvalidInput(f"{text.split()[0]} would commit the job's transaction early: use transaction=False")
-        if sql.single_writer and _starts_with(("BEGIN",)).match(text):
+        sql, text = self._sql, statement.decode(errors="replace") if isinstance(statement, bytes) else str(statement)
+        is_suspect = self._early_commits.screen(text)
+        if sql.single_writer and starts_with(("BEGIN",)).match(text):
             return None  # The application's begin hook sends this, but we begin at the first write.
         with self.gate:
             self.prepare_for(text)
+            if is_suspect:
+                self._waiting.blocking(lambda: self._early_commits.watch(text), self._cut)
             try:
                 result = self._waiting.blocking(lambda: send(sql.labelled(statement, self._label)), self._cut)
             except Exception as error:
                 if self.has_begun and sql.has_rolled_back(self._raw, error):
                     self.undone_by = error  # A job that swallows this must not succeed with half its writes.
+                    self._early_commits.suspect = None
                 raise
             if (sql.single_writer or (sql.streams_one_result and cursor.is_special)) and cursor.description:
                 self._cursors.add(cursor)
-            if self.observer and _starts_with(("ROLLBACK",)).match(text):
+            if self.observer and starts_with(("ROLLBACK",)).match(text):
                 self.observer.rolled_back(wholly=False)
+            if is_suspect and not cursor.description:  # Asking would discard a procedure's further results.
+                self._look_for_early_commit()
+                self._early_commits.raise_if_seen()
         return result
 
-    def allow_unseen_statements(self) -> None:
+    def allow_unseen_statements(self, sender: str) -> None:
         """Prepares for statements that go past `run`, such as COPY: from now on a commit sets its savepoint at once."""
         with self.gate:
             self._sees_every_statement = False
             self.prepare_for("SELECT")
+            self._waiting.blocking(lambda: self._early_commits.watch(f"a use of the driver's {sender}"), self._cut)
 
     def take_over(self) -> None:
         """Shuts out the job's tasks and threads once its code has ended, and drops their unread results."""
@@ -180,7 +189,7 @@ class JobConnection:
                 self._abort = Abort(self._database, self._raw, self.gate, self._cursors, self._mark)
 
     def ended(self) -> None:
-        self.has_begun, self.undone_by = False, None
+        self.has_begun, self.undone_by, self._early_commits.suspect = False, None, None
         self._sql.transaction_is_over(self._raw)
 
     def _command(self, sql: str) -> None:
@@ -209,7 +218,11 @@ class JobConnection:
 
     def rollback(self) -> None:
         with self.gate:
-            wholly = self.is_ending or not (self._has_savepoint or self._wants_savepoint)
+            if not self.is_ending:
+                self._look_for_early_commit()
+            wholly = (
+                self.is_ending or self._early_commits.was_seen or not (self._has_savepoint or self._wants_savepoint)
+            )
             if wholly:
                 self._waiting.blocking(self._raw.rollback, self._cut)
                 self.ended()
@@ -233,8 +246,8 @@ class JobConnection:
         self._pooled._close_special(transaction_reset=self.has_committed and not self.has_begun)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("driver_connection", "execute"):
-            self.allow_unseen_statements()
+        if name in ("driver_connection", "execute", "executescript"):
+            self.allow_unseen_statements(name)
         return getattr(self._pooled, name)
 
 

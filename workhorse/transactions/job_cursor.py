@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 
 from workhorse.transactions.job_gate import Gate
 
-_OTHER_SENDERS = ("callfunc", "callproc", "copy", "copy_expert", "copy_from", "stream")
+_OTHER_SENDERS = ("callfunc", "callproc", "copy", "copy_expert", "copy_from", "executescript", "stream")
 
 
 class Sender(Protocol):
@@ -17,7 +17,7 @@ class Sender(Protocol):
 
     def run(self, cursor: "JobCursor", statement: Any, send: Callable[[Any], Any]) -> Any: ...
 
-    def allow_unseen_statements(self) -> None: ...
+    def allow_unseen_statements(self, sender: str) -> None: ...
 
 
 class JobCursor:
@@ -61,7 +61,7 @@ class JobCursor:
 
     def __getattr__(self, name: str) -> Any:
         if name in _OTHER_SENDERS:
-            self._connection.allow_unseen_statements()
+            self._connection.allow_unseen_statements(name)
         return getattr(self._cursor, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

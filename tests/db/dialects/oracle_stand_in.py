@@ -73,6 +73,7 @@ class Server:
 
 class Connection:
     autocommit, call_timeout, outputtypehandler, max_identifier_length = False, 0, None, 128
+    transactions_begun = 0
 
     def __init__(self, server):
         self.server, self.version, self.pid = server, server.version, os.getpid()
@@ -167,6 +168,11 @@ class Cursor:
 
     def callfunc(self, name, _returns, arguments):
         """DBMS_LOCK, with its replies: 0 for success, 1 for a timeout, 3 for a bad parameter, 4 if it is ours."""
+        if name == "DBMS_TRANSACTION.LOCAL_TRANSACTION_ID":
+            if not self.connection.sqlite.in_transaction:
+                self.connection.sqlite.execute("BEGIN IMMEDIATE")
+                self.connection.transactions_begun += 1
+            return str(self.connection.transactions_begun)
         if not name.startswith("DBMS_LOCK"):  # An application's function, which writes its argument.
             return self.execute("INSERT INTO entries VALUES (:n)", {"n": arguments[0]})
         id, locks = arguments[0], self._server.locks

@@ -36,6 +36,8 @@ class Connecting:
     buffers_results = False
     # All who use the database share this folder.
     side_folder: Path | None = None
+    # This follows the text of an error of contention, where that would leave the reader guessing.
+    contention_cause = ""
     # These are values of `error_code`. After contention, a transaction can simply be repeated.
     contention_codes: ClassVar[tuple[object, ...]]
     duplicate_codes: ClassVar[tuple[object, ...]] = ()

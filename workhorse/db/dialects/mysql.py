@@ -39,7 +39,7 @@ _GREETING_WAIT = 10  # Seconds. The server may first look up our host name.
 _YEAR = 365 * 86_400
 _BY_KEY = "FORCE INDEX (PRIMARY)"
 _MARK = "workhorse_mark"
-_ACCESS_DENIED, _UNKNOWN_SESSION, _UNKNOWN_VARIABLE = 1045, 1094, 1193
+_ACCESS_DENIED, _UNKNOWN_SESSION, _UNKNOWN_VARIABLE, _UNKNOWN_SAVEPOINT = 1045, 1094, 1193, 1305
 _MISSED = 30_999  # The server does not use this error number.
 # MariaDB would turn a long IN list into a join, which may scan the table.
 _MARIADB_SETTINGS = f", idle_transaction_timeout = {IDLE_TRANSACTION}, in_predicate_conversion_threshold = 0"
@@ -59,7 +59,12 @@ class MySQL(Dialect):
     can_end_sessions = True
     commits_implicitly = (
         *("COMMIT", "BEGIN", "START", "LOCK", "ALTER", "RENAME", "TRUNCATE", "ANALYZE", "OPTIMIZE", "GRANT"),
+        *("REVOKE", "FLUSH", "REPAIR", "CHECK"),
         *(rf"{verb}(?!\s+(OR\s+REPLACE\s+)?TEMPORARY)" for verb in ("CREATE", "DROP")),
+    )
+    # The server runs what stands in /*! ... */, so only its opening is passed over.
+    comments_and_quotes = (
+        r"(?:--(?=\s)|#).*|/\*M?!\d*|/\*[\s\S]*?\*/|`[^`]*`|'(?:[^'\\]|\\[\s\S])*+'|\"(?:[^\"\\]|\\[\s\S])*+\""
     )
     contention_codes = (1020, 1205, 1213, 1412, 1684)  # With the last two, another host is changing the table.
     duplicate_codes = (1062,)
@@ -229,6 +234,16 @@ class MySQL(Dialect):
 
     def has_rolled_back(self, raw: Any, error: BaseException) -> bool:
         return self.error_code(error) in (1020, 1213)
+
+    def mark_transaction(self, raw: Any) -> object:
+        # A procedure may commit and then begin another transaction. Only a savepoint tells the two apart.
+        with contextlib.closing(raw.cursor()) as cursor:
+            cursor.execute(f"SAVEPOINT {_MARK}")
+        return _MARK
+
+    def has_lasted(self, raw: Any, mark: object) -> bool:
+        with contextlib.closing(raw.cursor()) as cursor:
+            return self.succeeds(lambda: cursor.execute(f"RELEASE SAVEPOINT {mark}"), unless=_UNKNOWN_SAVEPOINT)
 
     # --- Presence
 

@@ -60,6 +60,10 @@ class Oracle(Dialect):
         *("COMMIT", "CREATE", "DROP", r"ALTER(?!\s+(SESSION|SYSTEM))", "RENAME", "TRUNCATE", "GRANT", "REVOKE"),
         *("ANALYZE", "COMMENT", "PURGE", "FLASHBACK", "(NO)?AUDIT", "(DIS)?ASSOCIATE"),
     )
+    # In q'[...]' a text stands between two brackets, or two of any other character.
+    comments_and_quotes = (
+        r"--.*|/\*[\s\S]*?\*/|\b[Nn]?[Qq]'(?:[\[({<][\s\S]*?[\])}>]|(.)[\s\S]*?\1)'|'[^']*'|\"[^\"]*\""
+    )
 
     @property
     def now(self) -> ColumnElement[int]:
@@ -146,6 +150,13 @@ class Oracle(Dialect):
 
     def interrupt(self, raw: Any) -> None:
         raw.cancel()  # Ending another session would take the privilege ALTER SYSTEM.
+
+    def mark_transaction(self, raw: Any) -> object:
+        with raw.cursor() as cursor:  # With True it begins a transaction if none is open.
+            return cursor.callfunc("DBMS_TRANSACTION.LOCAL_TRANSACTION_ID", str, [True])
+
+    def has_lasted(self, raw: Any, mark: object) -> bool:
+        return self.mark_transaction(raw) == mark
 
     # --- Presence
 

@@ -93,6 +93,12 @@ class Postgres(Dialect):
     compares_pairs = True
     can_end_sessions = True
     refuses_rows_newer_than_snapshot = True
+    commits_implicitly = ("COMMIT", "END", r"PREPARE\s+TRANSACTION")
+    # Comments can be nested, a backslash escapes only in E'...', and a text can stand between two $tags$.
+    comments_and_quotes = (
+        r"--.*|/\*(?:/\*[\s\S]*?\*/|[\s\S])*?\*/|\b[Ee]'(?:[^'\\]|\\[\s\S]|'')*+'|'[^']*'|\"[^\"]*\""
+        r"|(?<![\w$])(\$(?:[^\W\d]\w*)?\$)[\s\S]*?\1"
+    )
 
     def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
         kind = Text if isinstance(column.type, String) else BigInteger
@@ -193,6 +199,12 @@ class Postgres(Dialect):
         # Plain SQL has no RAISE, so a division by zero keeps the COMMIT from running.
         both = f"WITH owned AS ({update} RETURNING 1) SELECT 1 / count(*) FROM owned; COMMIT"
         return self.succeeds(lambda: raw.execute(both, prepare=False), unless="22012")
+
+    def mark_transaction(self, raw: Any) -> object:
+        return raw.info.transaction_status  # It is 0 outside a transaction. A procedure cannot commit within one.
+
+    def has_lasted(self, raw: Any, mark: object) -> bool:
+        return bool(raw.info.transaction_status or not mark)
 
     # --- Presence
 

@@ -56,6 +56,10 @@ class SQLite(Dialect):
     direct_drivers = ("pysqlite",)
     insert = insert
     contention_codes = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+    contention_cause = (
+        ", most likely by a transaction that has written and is still open."
+        " An enqueue within such a transaction needs session=, and one from a thread of a batch's block needs batch="
+    )
     missing_table_code = "no such table"
     side_folder: Path
     claims_by = "returning"
@@ -119,6 +123,7 @@ class SQLite(Dialect):
             conn.in_wal = True
         self._writer_lock.take(conn.raw)
         conn.command("BEGIN IMMEDIATE")
+        self._writer_lock.take_over(conn.raw)
 
     def transaction_is_over(self, raw: Any) -> None:
         self._writer_lock.give_back(raw)
@@ -154,6 +159,12 @@ class SQLite(Dialect):
 
     def has_rolled_back(self, raw: Any, error: BaseException) -> bool:
         return not raw.in_transaction
+
+    def mark_transaction(self, raw: Any) -> object:
+        return raw.in_transaction
+
+    def has_lasted(self, raw: Any, mark: object) -> bool:
+        return bool(raw.in_transaction or not mark)
 
     def begin_if_write(self, raw: Any, statement: str, before: Callable[[], None]) -> None:
         if raw.in_transaction or _READS.match(statement):
@@ -270,7 +281,12 @@ class _WriterLock(forks.ForkAware):
         if self._lock.acquire(timeout=5 * _BUSY_MS / 1000):
             self._holder = raw
 
+    def take_over(self, raw: object) -> None:
+        """Makes the holder of SQLite's lock the holder of this one, which an interrupted thread may have left taken."""
+        self._holder = raw
+
     def give_back(self, raw: object) -> None:
         if self._holder is raw:
             self._holder = None
-            self._lock.release()
+            with contextlib.suppress(RuntimeError):  # It was free when it was taken over.
+                self._lock.release()

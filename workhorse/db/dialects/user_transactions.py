@@ -12,6 +12,8 @@ from workhorse.db.bare_connection import BareConnection
 class UserTransactions:
     # These statements would commit the transaction behind our back.
     commits_implicitly: ClassVar[tuple[str, ...]] = ("COMMIT", "END")
+    # This matches the parts of a statement in which a semicolon or a keyword means nothing.
+    comments_and_quotes: ClassVar[str] = r"""--.*|/\*[\s\S]*?\*/|'[^']*'|"[^"]*"|`[^`]*`"""
     # `update_and_commit` works, given a direct driver.
     commits_with_update = False
     # At REPEATABLE READ, locking a row that has just been committed aborts the transaction.
@@ -51,6 +53,14 @@ class UserTransactions:
     def has_rolled_back(self, raw: Any, error: BaseException) -> bool:
         """Returns whether this error undid the whole transaction, so that the next statement would begin another."""
         return False
+
+    def mark_transaction(self, raw: Any) -> object:
+        """Returns what `has_lasted` knows the open transaction by."""
+        raise NotImplementedError
+
+    def has_lasted(self, raw: Any, mark: object) -> bool:
+        """Returns whether the marked transaction is still the open one. Call it once for a mark."""
+        raise NotImplementedError
 
     # --- These are for a `single_writer`.
 
