@@ -289,7 +289,7 @@ def test_defaults_apply_to_the_applications_own_jobs_and_expiry_counts_from_perf
         (lambda: Workhorse().job(retry_delay=asyncio.sleep), "retry_delay"),
         (lambda: Workhorse().job(expires_after=0), "expires_after"),
         (lambda: Workhorse(retries=-1), "retries"),
-        (lambda: Snooze(-1), "Snooze"),
+        (lambda: Snooze(datetime(2030, 1, 1)), "time zone"),
         (lambda: Snooze(None), "Snooze"),
         (lambda: Retry(after=float("nan")), "Retry"),
     ],
@@ -320,3 +320,23 @@ def test_a_lost_attempt_is_reported_as_it_was_and_waits_by_its_jobs_own_delay(ap
         ("slow", "waiting", True, "WorkerLost"),
     ]
     assert pause_of(app, slow) == pytest.approx(3_600, rel=0.21)
+
+
+def test_a_pause_may_be_over_already_or_be_given_by_its_end(app):
+    now = datetime.now(UTC)
+    pauses = [timedelta(milliseconds=-1), -0.5, now - timedelta(days=1), now + timedelta(hours=1)]
+    errors = [lambda pause: Snooze(pause), lambda pause: Retry(after=pause), lambda pause: ConnectionError(pause)]
+    refused = set()
+
+    @app.job(retries=1, retry_on=ConnectionError, retry_delay=lambda attempt, error: error.args[0])
+    def call(error: int, pause: int):
+        if (error, pause) not in refused:
+            refused.add((error, pause))
+            raise errors[error](pauses[pause])
+
+    enqueued = [call.enqueue(error, pause) for error in range(3) for pause in range(4)]
+    app.worker(retry_delay="1d").drain()
+
+    jobs = [app.jobs.get(one.id) for one in enqueued]
+    assert [job.state for job in jobs] == (["succeeded"] * 3 + ["waiting"]) * 3
+    assert all(abs(job.perform_at - pauses[3]) < timedelta(minutes=1) for job in jobs[3::4])

@@ -3,18 +3,19 @@
 import inspect
 import random
 from collections.abc import Callable
+from datetime import datetime
 from typing import TypeAlias
 
 import msgspec
 
 from workhorse.model.errors import InvalidInput, JobCancelled, WorkhorseError
-from workhorse.model.times import Duration, optional_seconds, seconds
+from workhorse.model.times import Duration, optional_seconds, pause_seconds
 
 LONGEST_BACK_OFF = 3_600  # Seconds
 SNOOZE = "Snooze"  # The `error_type` of a job that has snoozed.
 
 Errors: TypeAlias = type[BaseException] | tuple[type[BaseException], ...]
-Delay: TypeAlias = Duration | Callable[[int, BaseException], Duration]
+Delay: TypeAlias = Duration | Callable[[int, BaseException], Duration | datetime]
 
 
 class Fail(WorkhorseError):
@@ -24,9 +25,9 @@ class Fail(WorkhorseError):
 class Retry(WorkhorseError):
     """Fails this attempt, and asks for the next one `after` so long. With no retries left, the job has failed."""
 
-    def __init__(self, message: str = "", /, *, after: Duration | None = None) -> None:
+    def __init__(self, message: str = "", /, *, after: Duration | datetime | None = None) -> None:
         super().__init__(*filter(None, [message]))
-        self.after = optional_seconds(after, "Retry's after")
+        self.after = None if after is None else pause_seconds(after, "Retry's after")
 
 
 class Snooze(WorkhorseError):
@@ -35,9 +36,9 @@ class Snooze(WorkhorseError):
     With `queue`, its whole queue is held back for that long, or all jobs of its name if it has no queue.
     """
 
-    def __init__(self, after: Duration, *, queue: bool = False) -> None:
+    def __init__(self, after: Duration | datetime, *, queue: bool = False) -> None:
         super().__init__(after)
-        self.after, self.queue = seconds(after, "Snooze's duration"), bool(queue)
+        self.after, self.queue = pause_seconds(after, "Snooze's duration"), bool(queue)
 
     def __str__(self) -> str:
         return f"snoozed for {self.after:g} s"
@@ -47,7 +48,7 @@ class RetryRule(msgspec.Struct, frozen=True):
     """A job's `retry_on` and `retry_delay`."""
 
     on: tuple[type[BaseException], ...] = (BaseException,)
-    delay: float | Callable[[int, BaseException], Duration] | None = None
+    delay: float | Callable[[int, BaseException], Duration | datetime] | None = None
 
     @classmethod
     def of(cls, retry_on: object, retry_delay: Delay | None) -> "RetryRule":
@@ -73,7 +74,7 @@ class RetryRule(msgspec.Struct, frozen=True):
         if isinstance(error, Retry) and error.after is not None:
             return error.after
         if callable(self.delay):
-            return seconds(self.delay(attempt, error), "what retry_delay returns")
+            return pause_seconds(self.delay(attempt, error), "what retry_delay returns")
         return None if self.delay is None else back_off(attempt, self.delay)
 
 

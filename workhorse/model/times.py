@@ -65,6 +65,14 @@ def optional_seconds(value: Duration | None, what: str, *, positive: bool = Fals
     return None if value is None else seconds(value, what, positive=positive)
 
 
+def pause_seconds(value: Duration | datetime, what: str) -> float:
+    """Read a pause, or the time at which it ends. One that is over is zero, since it is often `reset_at - now`."""
+    if isinstance(value, datetime):
+        value = aware(value, what) - datetime.now(UTC)
+    amount = value.total_seconds() if isinstance(value, timedelta) else value
+    return 0.0 if isinstance(amount, int | float) and -math.inf < amount < 0 else seconds(value, what)
+
+
 def has_unit(value: Duration) -> bool:
     return isinstance(value, timedelta) or (isinstance(value, str) and bool(_PART.search(value[:_LONGEST_TEXT])))
 
