@@ -1,8 +1,11 @@
 """The sandbox inside the test's own transaction."""
 
 import asyncio
+import contextlib
+from datetime import UTC, datetime, timedelta
 
 import pytest
+import time_machine
 from sqlalchemy import create_engine, inspect, text
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
@@ -82,3 +85,25 @@ def test_missing_tables_last_as_long_as_the_transaction(url):
         assert one.wait(one.enqueue()) == 1
     assert inspect(engine).get_table_names() == []
     engine.dispose()
+
+
+@pytest.mark.parametrize("year", [2020, 2060])
+@pytest.mark.parametrize("has_own_database", [True, False])
+def test_a_sandbox_goes_by_the_tests_clock(app, year, has_own_database):
+    remind, now = app.job(lambda label: None, name="remind"), datetime(year, 6, 1, tzinfo=UTC)
+
+    def ran(**bounds):
+        return [job.arguments["label"] for job in jobs.run(**bounds)]
+
+    with (
+        contextlib.nullcontext() if has_own_database else app.engine.connect() as connection,
+        time_machine.travel(now, tick=False) as clock,
+        sandbox(app, connection) as jobs,
+    ):
+        remind.options(perform_at=now + timedelta(days=1)).enqueue("tomorrow")
+        remind.options(delay="2h", queue="q").enqueue("later")
+        urgent = remind.options(expires_at=now + timedelta(hours=1)).enqueue("urgent")
+        assert ran() == ["urgent"] and app.jobs.get(urgent.id).finished_at == now
+        clock.shift(timedelta(hours=3))
+        assert ran() == ["later"]
+        assert ran(within="20h") == [] and ran(within="1h") == ["tomorrow"]

@@ -41,12 +41,18 @@ class Statements(dict[Statement, Any]):
         build, *shape = statement if isinstance(statement, tuple) else (statement,)
         return self.setdefault(statement, self.sql.with_safe_plan(build(self.sql, *shape)))
 
+    def forget(self) -> None:
+        """Has each statement built anew, after a change to the dialect."""
+        self.clear()
+        self.compiled.cache_clear()
+
     def _compile(self, statement: Statement) -> tuple[str, Callable[[dict[str, Any]], Any]]:
         """Returns the SQL for the driver, and a function that arranges named values as the driver wants them."""
         compiled = self[statement].compile(dialect=self.sql.direct_compiler(self.engine))
         binds = {name: bind for bind, name in compiled.bind_names.items()}
         fixed = {name: bind.value for name, bind in binds.items() if not bind.required}
         lists = [(name, bind.type.convert) for name, bind in binds.items() if isinstance(bind.type, ListType)]
+        computed = [(name, bind.callable) for name, bind in binds.items() if bind.callable]
         order = compiled.positiontup if compiled.positional else None
         pick = itemgetter(*order) if order and len(order) > 1 else None
 
@@ -55,6 +61,8 @@ class Statements(dict[Statement, Any]):
                 values = {**fixed, **values}
                 for name, convert in lists:
                     values[name] = convert(values[name])
+                for name, compute in computed:
+                    values[name] = compute()
             return pick(values) if pick else values if order is None else [values[name] for name in order]
 
         return compiled.string, arrange

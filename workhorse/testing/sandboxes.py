@@ -16,6 +16,7 @@ from workhorse.model.text import checked_number
 from workhorse.model.times import Duration, optional_seconds
 from workhorse.store.jobs import job_queries
 from workhorse.testing.borrowed_store import BorrowedStore
+from workhorse.testing.clock import on_the_tests_clock
 from workhorse.testing.fresh_store import fresh_store
 from workhorse.testing.open_sandbox import OpenSandbox
 from workhorse.testing.runs import MOST_ATTEMPTS
@@ -67,7 +68,9 @@ class Sandbox:
         with contextlib.ExitStack() as exits:
             store = exits.enter_context(fresh_store()) if connection is None else BorrowedStore(connection)
             opened = exits.enter_context(contextlib.closing(OpenSandbox(store)))
-            opened.begin(exits.enter_context(self._app.diverted_to(opened)))
+            context = exits.enter_context(self._app.diverted_to(opened))
+            exits.enter_context(on_the_tests_clock(opened.store))
+            opened.begin(context)
             self._opened, self._exits = opened, exits.pop_all()
         return self
 

@@ -42,6 +42,7 @@ JSON_LIST = ListType(lambda values: msgspec.json.encode(values).decode())
 
 class Syntax:
     now_sql: ClassVar[str]
+    clock: ColumnElement[int] | None = None  # A sandbox puts the test's time in the place of `now_sql`.
     # This is SQLAlchemy's `insert` for the database, which knows its ON CONFLICT.
     insert: ClassVar[Callable[[Table], Any]]
     # Rows are taken by UPDATE ... RETURNING, by SELECT ... LIMIT ... FOR UPDATE, or by reading ids and locking them.
@@ -58,7 +59,7 @@ class Syntax:
 
     @property
     def now(self) -> ColumnElement[int]:
-        return literal_column(self.now_sql, BigInteger())
+        return literal_column(self.now_sql, BigInteger()) if self.clock is None else self.clock
 
     def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
         """Returns `column IN :parameter`, for a list that is not empty and has at most 1,000 values."""
