@@ -1,4 +1,5 @@
 import logging
+import tempfile
 import threading
 from urllib.parse import urlsplit
 
@@ -121,3 +122,12 @@ def test_no_job_waits_in_a_busy_worker_while_another_is_idle(app):
     with app.worker(pool_size=1, polling_interval="1h"), app.worker(pool_size=1, polling_interval="1h"):
         for job in meet.enqueue_many([{}, {}]):
             wait_for_state(app, job, "succeeded")
+
+
+def test_jobs_are_enqueued_and_run_with_no_writable_temporary_folder(app, url, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    monkeypatch.setattr(tempfile, "_candidate_tempdir_list", list)
+    with pytest.raises(FileNotFoundError):
+        tempfile.gettempdir()
+
+    assert_wakes(url, "file")

@@ -27,7 +27,7 @@ class FileNotifier(BackgroundNotifier):
     @classmethod
     def beside(cls, database: Database) -> "FileNotifier":
         digest = hashlib.sha256(repr(database.sql.identity).encode()).hexdigest()[:16]
-        return cls(database.sql.side_folder or Path(tempfile.gettempdir(), f"workhorse-{digest}"))
+        return cls(database.sql.side_folder or _temporary_folder() / f"workhorse-{digest}")
 
     def send(self) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -38,7 +38,7 @@ class FileNotifier(BackgroundNotifier):
     def listen(self, wake: Callable[[], None], stopped: threading.Event) -> None:
         if not self.folder.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
-            if self.folder.parent == Path(tempfile.gettempdir()):
+            if self.folder.parent == _temporary_folder():
                 self.folder.chmod(0o1777)  # The web server and the workers are often different users.
         unopened = self.folder / secrets.token_hex(8)
         os.mkfifo(unopened)
@@ -64,6 +64,13 @@ class FileNotifier(BackgroundNotifier):
         if self._pipe:
             _poke(str(self._pipe))
             self._pipe.unlink(missing_ok=True)
+
+
+def _temporary_folder() -> Path:
+    try:
+        return Path(tempfile.gettempdir())
+    except FileNotFoundError:  # No folder is writable, as in a read-only container. Only a listener needs to write.
+        return Path("/tmp")
 
 
 def _poke(path: str) -> None:
