@@ -37,17 +37,20 @@ def test_summaries_count_each_attempt_and_outlive_the_jobs(app, operator):
         if snoozes:
             raise snoozes.pop()
 
-    *_, slowest = work.enqueue_many([{"seconds": one} for one in (0, 0, -1, 0.3)])
+    work.enqueue_many([{"seconds": one} for one in (0, 0, 0, -1)])
     patient.enqueue()
+    began_at = time.monotonic()
     drain(app)
-    work.enqueue(0)
+    # A busy machine can make any attempt slow, but none so far has taken longer than the whole drain.
+    quick = time.monotonic() - began_at
+    slowest = work.enqueue(3 * quick)
     with app.worker():
-        wait_until(lambda: app.types.list()[0].runs == 5)
+        wait_until(lambda: sum(one.runs for one in app.types.list()) == 7)
     assert app.jobs.apply("delete", JobFilter()).changed == 6
     for since in ("1h", "6h", "24h", "7d", "30d"):
         found = app.types.list(since)
         assert [(one.name, one.runs, one.failures) for one in found] == [("work", 5, 1), ("patient", 2, 0)]
-        assert found[0].p50 < 0.25 < found[0].p95 and found[0].wait > 0 and any(found[0].series[-2:])
+        assert found[0].p50 < 2 * quick < found[0].p95 and found[0].wait > 0 and any(found[0].series[-2:])
         assert sum(one.share for one in found) == pytest.approx(1)
         assert app.types.slowest("work", since)[0].job_id == slowest.id
     assert app.jobs._store.read(summaries.usual, ["work", "unknown"])["work"].runs == 4
