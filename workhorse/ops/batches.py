@@ -34,7 +34,7 @@ class Batches(Operations):
         return BatchWithResults(*msgspec.structs.astuple(self._store.read(_get, id)), self.results)  # type: ignore[call-arg]
 
     def list(
-        self, *, limit: int | None = 100, before: int | None = None, unfinished: bool = False
+        self, *, limit: int | None = None, before: int | None = None, unfinished: bool = False
     ) -> builtins.list[Batch]:
         """The newest first. `before` is the last id of the previous page."""
         only = "running" if unfinished else None

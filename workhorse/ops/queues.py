@@ -26,25 +26,28 @@ class Queues(Operations):
         return self._store.read(_describe, [checked_name(name, "queue")], cap)[0]
 
     def list(
-        self, *, limit: int | None = 100, after: str | None = None, match: str | None = None, cap: int = DEPTH_CAP
+        self, *, limit: int | None = None, after: str | None = None, match: str | None = None, cap: int = DEPTH_CAP
     ) -> builtins.list[Queue]:
         """By name, after "-" for the jobs with no queue. `match` is any part of the name."""
         most = checked_limit(limit)
         return self._store.read(lambda conn: _describe(conn, _names(conn, most, after, match), cap))
 
-    def busiest(self, *, limit: int = 10, cap: int = DEPTH_CAP, including: Sequence[str] = ()) -> builtins.list[Queue]:
-        """The deepest queues. With many thousands of waiting jobs, a sample decides which are looked at.
+    def busiest(
+        self, *, limit: int | None = None, cap: int = DEPTH_CAP, including: Sequence[str] = ()
+    ) -> builtins.list[Queue]:
+        """The deepest queues first. With a `limit` and many thousands of waiting jobs, a sample decides which come.
 
         Those named in `including` come on top of `limit`, however shallow they are.
         """
+        most = checked_limit(limit)
 
         def read(conn: Connection) -> builtins.list[Queue]:
-            names = [NO_QUEUE, *queue_queries.busiest(conn, limit)]
-            if len(names) < limit:
-                names = builtins.list(dict.fromkeys(names + _names(conn, limit, None, None)))
+            names = [NO_QUEUE, *queue_queries.busiest(conn, most)]
+            if len(names) < most:
+                names = builtins.list(dict.fromkeys(names + _names(conn, most, None, None)))
             found = _describe(conn, builtins.list(dict.fromkeys([*names, *including])), cap)
             found.sort(key=lambda queue: (-queue.due, -queue.running, queue.name))
-            return [queue for n, queue in enumerate(found) if n < limit or queue.name in including]
+            return [queue for n, queue in enumerate(found) if n < most or queue.name in including]
 
         return self._store.read(read)
 

@@ -92,7 +92,7 @@ class Reports(Operations):
         """Attempts that succeeded and failed, ever. A killed worker's last few seconds are missing."""
         return self._store.read(activity.totals)
 
-    def actions(self, *, limit: int | None = 100, before_id: int | None = None) -> list[Action]:
+    def actions(self, *, limit: int | None = None, before_id: int | None = None) -> list[Action]:
         """The action log, newest first."""
         return self._store.read(action_log.latest, checked_limit(limit), before_id)
 

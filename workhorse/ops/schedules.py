@@ -51,7 +51,7 @@ class Schedules(Operations):
         """
         self._store.write(runs.resume, _checked(key), current_actor(), skip_missed)
 
-    def past_runs(self, key: str, *, limit: int | None = 20) -> builtins.list[Run]:
+    def past_runs(self, key: str, *, limit: int | None = None) -> builtins.list[Run]:
         """Its runs and missed occurrences of the last 30 days, newest first. They outlive the clean-up of jobs."""
         schedule = self.get(key)
         found = self._store.read(past_runs.latest, schedule.key, checked_limit(limit))

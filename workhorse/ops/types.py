@@ -9,12 +9,10 @@ from workhorse.model.summaries import JobType, SlowRun
 from workhorse.model.tallies import Histogram, Tally, quantile, size
 from workhorse.model.text import checked_name
 from workhorse.model.times import SECOND, Duration, from_micros
-from workhorse.ops.base import Operations, current_actor, stored_reason
+from workhorse.ops.base import Operations, checked_limit, current_actor, stored_reason
 from workhorse.ops.reports import checked_range
 from workhorse.store.monitoring import summaries
 from workhorse.store.queues import holds
-
-_SLOWEST_LISTED = 20
 
 
 class Types(Operations):
@@ -54,12 +52,12 @@ class Types(Operations):
             )
         return sorted(found, key=lambda one: (-one.time, one.name))
 
-    def slowest(self, name: str, since: Duration = "1h") -> builtins.list[SlowRun]:
+    def slowest(self, name: str, since: Duration = "1h", *, limit: int | None = None) -> builtins.list[SlowRun]:
         """The slowest runs of a name, slowest first. Each period keeps a few."""
         checked_name(name, "a job's name")
         periods = self._store.read(summaries.periods, checked_range(since), name).tallies
         runs = sorted((run for period in periods if name in period for run in period[name].slowest), reverse=True)
-        return [SlowRun(id, took, from_micros(at), failed) for took, id, at, failed in runs[:_SLOWEST_LISTED]]
+        return [SlowRun(id, took, from_micros(at), failed) for took, id, at, failed in runs[: checked_limit(limit)]]
 
     def paused(self) -> dict[str, Pause]:
         return self._store.read(holds.pauses, holds.NAME_PAUSE)

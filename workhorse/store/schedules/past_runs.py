@@ -82,7 +82,8 @@ def latest(conn: Connection, key: str, limit: int) -> list[Run]:
     """Newest first. A run that made up an old occurrence is as new as its end."""
     query = select(*_COLUMNS).where(row.schedule == key)
     newest = query.order_by(func.coalesce(row.finished_at, row.last_occurrence).desc(), row.id.desc())
-    return [*_unrecorded(conn, job.schedule == key)[::-1], *map(_record, conn.execute(newest.limit(limit)))][:limit]
+    unrecorded = _unrecorded(conn, job.schedule == key, most=max(limit, BATCH))
+    return [*unrecorded[::-1], *map(_record, conn.execute(newest.limit(limit)))][:limit]
 
 
 def with_jitter(runs: list[Run], declared: ScheduleDeclaration) -> list[Run]:
@@ -93,10 +94,10 @@ def with_jitter(runs: list[Run], declared: ScheduleDeclaration) -> list[Run]:
     return [msgspec.structs.replace(run, jitter=delay) for run, delay in zip(runs, delays, strict=True)]
 
 
-def _unrecorded(conn: Connection, *where: Any) -> list[Run]:
+def _unrecorded(conn: Connection, *where: Any, most: int = BATCH) -> list[Run]:
     """Returns the runs that have no entry yet. Only such jobs are in the index that it reads."""
     query = select(*JOB_COLUMNS).where(job.run_status.in_([const(RUN_OPEN), const(RUN_ENDED)]), *where)
-    found = conn.execute(conn.sql.using(query, by_run).limit(BATCH))
+    found = conn.execute(conn.sql.using(query, by_run).limit(most))
     return sorted(map(of_job, found), key=lambda run: run.job_id or 0)
 
 
