@@ -140,6 +140,10 @@ class Connecting:
             return False
         return True
 
+    def connection_limits(self, conn: BareConnection) -> list[tuple[int, int]]:
+        """Returns each limit on our connections that the server shows to any user, with how many count against it."""
+        return []
+
     def check_exists(self, *, create: bool) -> None:
         """Raises where connecting would create a database that the caller only wants to look at."""
 

@@ -203,6 +203,12 @@ class MySQL(Dialect):
             return f"a workhorse table uses {engine}, which has no row locks: ALTER TABLE ... ENGINE=InnoDB"
         return super().unfitness(conn)
 
+    def connection_limits(self, conn: BareConnection) -> list[tuple[int, int]]:
+        ours = "SELECT COUNT(*) FROM information_schema.processlist WHERE user = SUBSTRING_INDEX(USER(), '@', 1)"
+        for_all, for_us, used = conn.execute(text(f"SELECT @@max_connections, @@max_user_connections, ({ours})")).one()
+        _, used_by_all = conn.execute(text("SHOW GLOBAL STATUS LIKE 'Threads_connected'")).one()
+        return [(for_all, int(used_by_all)), *([(for_us, used)] if for_us > 0 else [])]
+
     def error_code(self, error: BaseException) -> object:
         return error.args[0] if error.args else None
 

@@ -64,6 +64,17 @@ _NOTIFICATION_WAIT = 2  # Seconds
 _POOLED_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED" + "".join(
     f"; SET LOCAL {name} = '{value}'" for name, value in _TRANSACTION_SETTINGS.items()
 )
+_CONNECTION_LIMITS = """
+SELECT (SELECT sum(CASE name WHEN 'max_connections' THEN 1 ELSE -1 END * CAST(setting AS INTEGER)) FROM pg_settings
+         WHERE name IN ('max_connections', 'superuser_reserved_connections', 'reserved_connections')),
+       (SELECT count(*) FROM pg_stat_activity WHERE datid IS NOT NULL)
+UNION ALL
+SELECT rolconnlimit, (SELECT count(*) FROM pg_stat_activity WHERE usename = session_user)
+  FROM pg_roles WHERE rolname = session_user AND rolconnlimit >= 0
+UNION ALL
+SELECT datconnlimit, (SELECT count(*) FROM pg_stat_activity WHERE datname = current_database())
+  FROM pg_database WHERE datname = current_database() AND datconnlimit >= 0
+"""
 
 
 class Postgres(Dialect):
@@ -166,6 +177,9 @@ class Postgres(Dialect):
         if encoding != "UTF8":
             return f"the database's encoding is {encoding}: create it with ENCODING 'UTF8'"
         return super().unfitness(conn)
+
+    def connection_limits(self, conn: BareConnection) -> list[tuple[int, int]]:
+        return [(limit, used) for limit, used in conn.execute(text(_CONNECTION_LIMITS))]
 
     def error_code(self, error: BaseException) -> object:
         return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
