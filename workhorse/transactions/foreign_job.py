@@ -4,22 +4,23 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from workhorse.db import forks
 from workhorse.db.database import Database
 from workhorse.model.attempts import Claim
+from workhorse.model.errors import InvalidInput
 from workhorse.transactions.early_commits import EarlyCommits
 from workhorse.transactions.foreign import ForeignTransactions
 from workhorse.transactions.job_abort import Abort
 from workhorse.transactions.job_gate import Gate
 from workhorse.transactions.job_transaction import write_success
+from workhorse.transactions.transaction import T, Transaction
 
 _BETWEEN_TRIES = 0.002  # Seconds
 
 
-class ForeignJobTransaction:
+class ForeignJobTransaction(Transaction):
     def __init__(self, database: Database, raise_if_cancelled: Callable[[], None], *, label: str) -> None:
         self._database, self._raise_if_cancelled, self._label = database, raise_if_cancelled, label
         self._foreign: ForeignTransactions = database.foreign
@@ -30,28 +31,28 @@ class ForeignJobTransaction:
         self._mark: str | None = None
         self._abort: Abort | None = None
         self._is_nested = False  # It is a savepoint in a test's transaction.
-        self.has_committed = False
+        self._has_committed = self._is_closed = False
 
-    def run(self, work: Callable[[], str | None], claim: Claim) -> None:
-        """Calls `work`, which returns the job's result, and commits what it wrote together with the success."""
-        try:
-            self._foreign.call(self._begin)
-            self._foreign.call(partial(self._commit, claim, work()))
-        except BaseException as error:
-            self._foreign.call(partial(self._exits.__exit__, type(error), error, error.__traceback__))
-            raise
+    @property
+    def has_committed(self) -> bool:
+        return self._has_committed
+
+    def open_session(self) -> NoReturn:
+        raise InvalidInput("an atomic job has no session: its transaction is that of the ORM")
+
+    def call(self, function: Callable[[], T]) -> T:
+        return function() if self._is_closed else self._foreign.call(function)
 
     def holds_write_lock(self) -> bool:
         return self._database.sql.holds_write_lock(self._raw)
 
     def abort(self) -> None:
-        """Rolls back and frees the locks, whatever the job is doing. Any thread may call this."""
         with self._changing:
             self._gate.is_aborted = True
             if self._raw is not None and self._abort is None:
                 self._abort = Abort(self._database, self._raw, self._gate, (), self._mark)
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
         foreign, sql, self._is_nested = self._foreign, self._database.sql, self._foreign.is_open
         self._exits.enter_context(foreign.atomic())
         self._exits.callback(self._let_go)
@@ -94,17 +95,21 @@ class ForeignJobTransaction:
             return False
         return True
 
-    def _commit(self, claim: Claim, result: str | None) -> None:
+    def commit_with_success(self, claim: Claim, result: str | None = None) -> None:
         with self._foreign.borrow() as conn, self._gate:
             self._raise_if_committed_early()
             if commit := write_success(conn, claim, result, may_commit=not self._is_nested):
                 commit()
         self._exits.close()
-        self.has_committed = True
+        self._has_committed = True
         self._database.sql.after_write()
 
+    def close(self) -> None:
+        self._is_closed = True
+        self._exits.__exit__(Exception, Exception(), None)  # An error is what makes `atomic()` roll back.
+
     def _note_commit(self) -> None:
-        self.has_committed = True
+        self._has_committed = True
 
     def _let_go(self) -> None:
         """From here on no abort touches the connection, which may soon serve another job."""

@@ -17,6 +17,7 @@ from workhorse.store.queues import nudges
 from workhorse.transactions.job_connection import JobConnection, Waiting
 from workhorse.transactions.job_enqueues import JobEnqueues
 from workhorse.transactions.session_factories import new_session
+from workhorse.transactions.transaction import T, Transaction
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -39,7 +40,7 @@ def write_success(conn: Connection, claim: Claim, result: str | None, *, may_com
     return None
 
 
-class JobTransaction:
+class JobTransaction(Transaction):
     def __init__(
         self, database: Database, session_factory: Callable[..., "Session"] | None, waiting: Waiting, *, label: str = ""
     ) -> None:
@@ -49,15 +50,19 @@ class JobTransaction:
         self._stand_in = JobConnection(database, waiting, label)
         self._enqueues: JobEnqueues | None = None
         self._uses_other_database = False
-        self.session: Session | None = None
+        self._waiting = waiting
 
     @property
-    def has_enqueued(self) -> bool:
+    def has_due_jobs(self) -> bool:
         return self._enqueues is not None and self._enqueues.any_due
 
     @property
     def has_committed(self) -> bool:
         return self._stand_in.has_committed
+
+    @property
+    def takes_enqueues(self) -> bool:
+        return not self.has_committed
 
     def holds_write_lock(self) -> bool:
         return self._database.sql.single_writer and not self.has_committed and self._stand_in.can_write_at_once
@@ -90,16 +95,17 @@ class JobTransaction:
         if in_session:  # A session that has not begun would pass on no rollback.
             self.open_session().connection(bind_arguments={"bind": self._stand_in.connection})
         self._enqueues = self._enqueues or JobEnqueues(self._database, self._stand_in)
-        return self._enqueues.add(new, argument_list, goes_with_rollback=in_session)
+        receipts = self._enqueues.add(new, argument_list, goes_with_rollback=in_session)
+        self.enqueued += sum(receipt.created for receipt in receipts)
+        return receipts
+
+    def call(self, function: Callable[[], T]) -> T:
+        return self._waiting.blocking(function)
 
     def take_over(self) -> None:
         self._stand_in.take_over()
 
     def abort(self) -> None:
-        """Rolls back and frees the locks, whatever the job is doing. Every later use of the session raises.
-
-        Any thread may call this, at any time, and it does not wait. The job's thread must still call `close`.
-        """
         self._stand_in.abort()
 
     def commit_with_success(self, claim: Claim, result: str | None = None) -> None:
@@ -129,7 +135,6 @@ class JobTransaction:
         stand_in.real_commit = write_success(conn, claim, result, may_commit=not self._uses_other_database)
 
     def close(self) -> None:
-        """Rolls back whatever is not committed, and gives the connection back."""
         stand_in = self._stand_in
         stand_in.is_ending, stand_in.observer, stand_in.real_commit = True, None, None
         try:

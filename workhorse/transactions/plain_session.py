@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import Connection, event
 
 from workhorse.db.database import Database
+from workhorse.model.attempts import Claim
 from workhorse.transactions.acquire import acquire
 from workhorse.transactions.job_abort import interrupt
 from workhorse.transactions.job_connection import Waiting
 from workhorse.transactions.session_factories import new_session
+from workhorse.transactions.transaction import T, Transaction
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -20,7 +22,9 @@ _SESSION_CALLS = ("execute", "scalar", "scalars", "connection", "flush", "commit
 _CONNECTION_CALLS = ("execute", "scalar", "exec_driver_sql")
 
 
-class PlainSession:
+class PlainSession(Transaction):
+    session: "Session"
+
     def __init__(self, database: Database, factory: Callable[..., "Session"] | None, waiting: Waiting) -> None:
         from sqlalchemy.orm import Session
 
@@ -28,7 +32,7 @@ class PlainSession:
         self._connections: list[Connection] = []
         # The session takes its connections by itself. This sees to it that the pool has one that works.
         waiting.blocking(lambda: acquire(database, waiting.raise_if_cancelled).close())
-        self.session: Session = new_session(factory, database) if factory else Session(database.engine)
+        self.session = new_session(factory, database) if factory else Session(database.engine)
         self._wait_aside(self.session, _SESSION_CALLS)
         event.listen(self.session, "after_begin", self._note_connection)
         event.listen(self.session, "after_transaction_create", self._note_transaction)
@@ -53,7 +57,6 @@ class PlainSession:
             setattr(target, name, functools.partial(call, functools.partial(getattr(type(target), name), target)))
 
     def abort(self) -> None:
-        """Ends the open transaction, and any wait in it. Any thread may call this."""
         for connection in self._connections:
             if not (connection.closed or connection.invalidated):
                 interrupt(self._database, connection.connection.dbapi_connection)
@@ -61,6 +64,12 @@ class PlainSession:
     def holds_write_lock(self) -> bool:
         session = self.session
         return session.in_transaction() and self._database.sql.holds_write_lock(session.connection().connection)
+
+    def call(self, function: Callable[[], T]) -> T:
+        return self._waiting.blocking(function)
+
+    def commit_with_success(self, claim: Claim, result: str | None = None) -> None:
+        self.session.commit()
 
     def close(self) -> None:
         self.session.close()

@@ -26,6 +26,7 @@ from workhorse.store.store import Store
 from workhorse.transactions.foreign_job import ForeignJobTransaction
 from workhorse.transactions.job_transaction import JobTransaction
 from workhorse.transactions.plain_session import PlainSession
+from workhorse.transactions.transaction import Transaction
 from workhorse.worker import forked, leftovers, portal
 from workhorse.worker.context import Context
 
@@ -68,9 +69,7 @@ class Attempt:
     has_news = False  # Whether its notes have changed since they were last written.
     _has_code_ended = _has_committed = False
     _result: str | None = None
-    _enqueued = 0
-    _transaction: JobTransaction | PlainSession | None = None
-    _foreign: ForeignJobTransaction | None = None
+    _transaction: Transaction | None = None
     _lock: "threading.Lock | None" = None  # It exists once the job has used its transaction.
     _notes: Notes | None = None
     _log: Tail | None = None
@@ -99,7 +98,7 @@ class Attempt:
         try:
             if self.context.registry.around_job and self.definition and (enclose := self.context.enclose):
                 is_atomic = self.definition.is_atomic and self.context.store.foreign
-                work = self._run_atomically if is_atomic else self._run_and_commit
+                work = self._atomic_work() if is_atomic else self._run_and_commit
                 enclose(self, partial(work, run), self._report_if_late)
             else:
                 self._run_and_commit(run)
@@ -112,8 +111,7 @@ class Attempt:
         except BaseException as error:  # A job that calls sys.exit() has failed, and no more.
             outcome = self._fail(error)
         if self._lock:
-            with contextlib.suppress(BaseException):  # Neither a cancel nor a lack of threads may cost the outcome.
-                self.blocking(self._close)
+            self._close()
         self.duration = time.monotonic() - self.began_at
         self.outcome = outcome
 
@@ -134,24 +132,27 @@ class Attempt:
         finally:
             self._has_code_ended = True
         if self._lock:
-            self._has_committed = self.blocking(self._commit)
+            try:
+                self._end_transaction(self._commit)
+            except BaseException as error:
+                if not self._report_if_late(error):
+                    raise
 
-    def _run_atomically(self, run: Callable[["Attempt"], None]) -> None:
-        def work() -> str | None:
-            self._run_and_commit(run)
-            return self._result
+    def _atomic_work(self) -> Callable[[Callable[["Attempt"], None]], None]:
+        """Its transaction begins before the job's code, and ends before the hook that gives it a connection."""
+        transaction = ForeignJobTransaction(self.context.store, self.raise_if_cancelled, label=self._label)
+        self._lock, self._transaction = threading.Lock(), transaction
 
-        label = f"{self.context.label} job {self.id}"
-        self._foreign = transaction = ForeignJobTransaction(self.context.store, self.raise_if_cancelled, label=label)
-        if self.lost_at is not None:
-            self.raise_if_cancelled()
-        try:
-            transaction.run(work, self.claim)
-        except BaseException as error:
-            self._has_committed = transaction.has_committed
-            if not self._report_if_late(error):
-                raise
-        self._has_committed = True
+        def work(run: Callable[["Attempt"], None]) -> None:
+            try:
+                if self.lost_at is not None:
+                    self.raise_if_cancelled()
+                transaction.call(transaction.begin)
+                self._run_and_commit(run)
+            finally:
+                self._close()
+
+        return work
 
     def _report_if_late(self, error: BaseException) -> bool:
         """A hook that raises after the commit can no longer fail the job. Returns whether that is the case."""
@@ -175,17 +176,6 @@ class Attempt:
         if self.definition and self.definition.has_result:
             self._result = self.definition.encode_result(value)
 
-    def _commit(self) -> bool:
-        """Returns True if the job's own transaction has written its success."""
-        transaction = self._take_over()
-        if isinstance(transaction, PlainSession):
-            transaction.session.commit()
-        elif transaction:
-            transaction.commit_with_success(self.claim, self._result)
-            if transaction.has_enqueued:
-                self.context.hub.announce()
-        return isinstance(transaction, JobTransaction)
-
     def _fail(self, error: BaseException) -> Outcome:
         """Never raises. Looking at an error runs the code of its class, which can do anything."""
         self._has_code_ended = self.has_failed = True
@@ -203,9 +193,8 @@ class Attempt:
         reason, error = self.stop_reason, signal_in(error)
         if reason is not None and isinstance(error, asyncio.CancelledError):
             error = reason.with_traceback(error.__traceback__)
-        transaction = self._transaction
-        if isinstance(transaction, JobTransaction) and self._enqueued and not transaction.has_committed:
-            self.add_to_log(f"the attempt has failed: {counted(self._enqueued, 'enqueue')} discarded\n")
+        if (transaction := self._transaction) and transaction.enqueued and not transaction.has_committed:
+            self.add_to_log(f"the attempt has failed: {counted(transaction.enqueued, 'enqueue')} discarded\n")
         remark = " (but the job has retries=0)" if isinstance(error, Retry) and not self.claim.retries else ""
         outcome = Outcome(self.claim, self._state_after(error), Failure.of(error, self.context.store.password, remark))
         if isinstance(error, Snooze):
@@ -247,13 +236,6 @@ class Attempt:
             log.exception("the retry_delay of job %s raised, so the worker's applies", self.id)
             return None
 
-    def _close(self) -> None:
-        try:
-            if transaction := self._take_over():
-                transaction.close()
-        except Exception:
-            log.debug("closing the session of job %s failed", self.id, exc_info=True)
-
     @property
     def leaves_garbage(self) -> bool:
         """Whether what the job made must be collected before its outcome is written, as it may hold locks."""
@@ -273,7 +255,7 @@ class Attempt:
         transaction = self._transaction
         if not self._is_transactional or self.outcome or self._is_left_behind:
             return False
-        if isinstance(transaction, JobTransaction) and transaction.has_committed:
+        if transaction and not transaction.takes_enqueues:
             return False
         if session is None and store.foreign and (transaction is None or store.foreign.is_open):
             return False
@@ -287,22 +269,18 @@ class Attempt:
 
     def enqueue(self, new: NewJob, argument_list: Sequence[str], *, in_session: bool) -> list[Enqueued]:
         with self._own_transaction() as transaction:
-            assert isinstance(transaction, JobTransaction)
-            receipts = transaction.enqueue(new, argument_list, in_session=in_session)
-            self._enqueued += sum(receipt.created for receipt in receipts)
-            return receipts
+            return transaction.enqueue(new, argument_list, in_session=in_session)
 
     def check_separate_enqueue(self, store: Store) -> None:
         """Refuses an enqueue that commits by itself where it would be doubled, or would wait for ever."""
         if self._is_transactional and self.has_failed:
             self.refuse_if_left_behind()  # The retry would enqueue it again.
-        transaction = self._transaction
-        if isinstance(transaction, PlainSession) and store.sql.single_writer and transaction.holds_write_lock():
+        if not self._is_transactional and store.sql.single_writer and self.holds_write_lock():
             raise InvalidInput("this job's session holds SQLite's write lock: commit it, or enqueue with session=")
 
     def holds_write_lock(self) -> bool:
         """Whether its session shuts out all other writers, as on SQLite after a write."""
-        transaction = self._transaction or self._foreign
+        transaction = self._transaction
         return self.context.store.sql.single_writer and transaction is not None and transaction.holds_write_lock()
 
     def refuse_if_left_behind(self) -> None:
@@ -318,10 +296,8 @@ class Attempt:
         return self._has_code_ended and not _is_ending.get()
 
     @contextlib.contextmanager
-    def _own_transaction(self) -> Iterator[JobTransaction | PlainSession]:
+    def _own_transaction(self) -> Iterator[Transaction]:
         """Begins the transaction if need be, and keeps the job's other threads out meanwhile."""
-        if self._foreign:
-            raise InvalidInput("an atomic job has no session: its transaction is that of the ORM")
         with _making_lock:
             lock = self._lock = self._lock or threading.Lock()
         portal.wait_for_turn()  # A task that held the lock while it waited for its turn could wait for ever.
@@ -334,23 +310,44 @@ class Attempt:
             if self._transaction is None:
                 store, factory = self.context.store, self.context.session_factory
                 if self._is_transactional:
-                    self._transaction = JobTransaction(
-                        store, factory, self, label=f"{self.context.label} job {self.id}"
-                    )
+                    self._transaction = JobTransaction(store, factory, self, label=self._label)
                 else:
                     self._transaction = PlainSession(store, factory, self)
             yield self._transaction
         finally:
             lock.release()
 
-    def _take_over(self) -> JobTransaction | PlainSession | None:
-        """Shuts the tasks and threads that outlive the job's code out of its transaction."""
-        assert self._lock
-        _is_ending.set(True)
-        with self._lock:
-            if isinstance(self._transaction, JobTransaction):
-                self._transaction.take_over()
-        return self._transaction
+    @property
+    def _label(self) -> str:
+        return f"{self.context.label} job {self.id}"
+
+    def _end_transaction(self, end: Callable[[Transaction], None]) -> None:
+        """Shuts the tasks and threads that outlive the job's code out of its transaction, and then calls `end`."""
+
+        def take_over_and_end() -> None:
+            assert self._lock
+            _is_ending.set(True)
+            with self._lock:  # One of them may be beginning the transaction just now.
+                if transaction := self._transaction:
+                    transaction.take_over()
+            if transaction:
+                end(transaction)
+
+        (self._transaction.call if self._transaction else self.blocking)(take_over_and_end)
+
+    def _commit(self, transaction: Transaction) -> None:
+        try:
+            transaction.commit_with_success(self.claim, self._result)
+        finally:
+            self._has_committed = transaction.has_committed
+            if self._has_committed and transaction.has_due_jobs:
+                self.context.hub.announce()
+
+    def _close(self) -> None:
+        try:
+            self._end_transaction(lambda transaction: transaction.close())
+        except BaseException:  # Neither a cancel nor a lack of threads may cost the outcome.
+            log.debug("closing the transaction of job %s failed", self.id, exc_info=True)
 
     # --- Stopping and suspending. Any thread may call these.
 
@@ -375,7 +372,7 @@ class Attempt:
         """Stops a job that was reset or recovered, and ends its database session, whose locks others may need."""
         self.lost_at = time.monotonic()
         self.stop(ClaimLost("the job was reset or recovered while it ran"))
-        if transaction := self._transaction or self._foreign:
+        if transaction := self._transaction:
             transaction.abort()
 
     @property
