@@ -57,8 +57,12 @@ def idle_worker(fresh, seconds):
         try:
             wait_until(lambda: any(worker.polled_at for worker in bench.app.workers.list()))
             time.sleep(seconds / 4)  # The first round of each chore compiles its statements.
-            yield "idle worker, % of a core", process.cpu_percent(seconds)
-            yield "idle worker, resident MB", process.memory_info().rss / 2**20
+            family = [process, *process.children(recursive=True)]
+            for one in family:
+                one.cpu_percent()
+            time.sleep(seconds)
+            yield "idle run, % of a core", sum(one.cpu_percent() for one in family)
+            yield "idle run, MB in all (PSS)", sum(one.memory_full_info().pss for one in family) / 1e6
         finally:
             process.terminate()
             process.wait()

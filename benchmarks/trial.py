@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 from sqlalchemy import func, select
 
 from benchmarks.application import OPTIONS_VARIABLE, application
@@ -69,7 +70,9 @@ class Trial:
             try:
                 yield process
             finally:
-                process.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):  # The supervisor goes first, and then its workers.
+                    for one in (psutil.Process(process.pid), *psutil.Process(process.pid).children()):
+                        one.kill()
 
     def drain(self, *flags):
         with self.worker("--drain", *flags) as process:

@@ -13,6 +13,7 @@ from unittest import mock
 
 from screenshots import svg
 from workhorse.supervisor import logs
+from workhorse.worker.attempt import running
 from workhorse_tui import lines
 from workhorse_tui.console import ConsoleApp
 from workhorse_tui.demo.stage import demo_session
@@ -105,7 +106,7 @@ def main():
         mock.patch.object(lines, "printable", anonymous(lines.printable)),
         demo_session(None, output.descriptor) as session,
     ):
-        logs.set_up()
+        logs.set_up(running_job=running.get)
         session.output = output
         session.worker.start()
         try:

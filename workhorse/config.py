@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, get_args
 
 import msgspec
 from sqlalchemy import URL
@@ -22,14 +22,12 @@ from workhorse.model.commands import Command, read_cwd
 from workhorse.model.errors import InvalidInput, WorkhorseError
 from workhorse.model.schedule_tables import COMMAND_KEYS, DEFAULT_KEYS, JOB_KEYS
 from workhorse.model.settings import WorkerOptions, WorkerSettings
-from workhorse.model.settings_files import Source
+from workhorse.model.settings_files import LogFormat, Source, working_folder
 from workhorse.model.text import checked_name, checked_number, refuse_unknown
 from workhorse.model.times import optional_seconds, seconds
 from workhorse.model.values import LogLevel, read_log_level, read_path
 from workhorse.monitoring.alert_command import command_callback
 from workhorse.notifiers import FileNotifier, Notifier, RedisNotifier
-
-LogFormat = Literal["text", "json"]
 
 FILE_NAME = "workhorse.toml"
 _IN_DJANGO = "no database is named: in a Django project, begin the command with `python manage.py workhorse`"
@@ -339,15 +337,6 @@ class Config:
         except (WorkhorseError, msgspec.ValidationError) as error:
             cause = str(error).replace("`$.", "`").removeprefix(f"schedule {key.partition('.')[2] or key!r}: ")
             raise InvalidInput(": ".join(filter(None, (str(path or self.path or ""), key, cause)))) from None
-
-
-def working_folder() -> Path:
-    """Returns the folder as the shell spells it, so that a soft restart follows a link such as `current` anew."""
-    try:
-        spelled, real = os.environ.get("PWD", ""), os.getcwd()
-    except FileNotFoundError:  # The folder was deleted, but absolute paths must go on working.
-        return Path(os.curdir)
-    return Path(spelled if os.path.isabs(spelled) and os.path.realpath(spelled) == real else real)
 
 
 def has_password(url: URL) -> bool:

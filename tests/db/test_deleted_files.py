@@ -54,8 +54,8 @@ def test_a_worker_whose_database_is_deleted_says_so_and_stops(shop, endings):
     wait_for_state(shop.app, shop.work.enqueue(), "succeeded")
     for ending in endings:
         os.unlink(shop.app.database_name + ending)
-    wait_until(lambda: worker.poll() is not None, what="the worker to stop")
-    assert worker.returncode == 1 and "deleted or replaced while in use" in worker.output()
+    wait_until(lambda: f"pid {worker.pid}: exit status 1" in worker.output(), what="the worker to stop")
+    assert "deleted or replaced while in use" in worker.output()
 
 
 def test_a_worker_whose_database_is_replaced_finishes_its_job_and_stops(shop):
@@ -65,5 +65,5 @@ def test_a_worker_whose_database_is_replaced_finishes_its_job_and_stops(shop):
     os.replace(shop.project.folder / shop.project.write("empty.db", ""), shop.app.database_name)
     wait_until(lambda: "deleted or replaced while in use" in worker.output())
     shop.open_gate()
-    wait_until(lambda: worker.poll() is not None, what="the worker to stop")
+    wait_until(lambda: f"pid {worker.pid}: exit status 1" in worker.output(), what="the worker to stop")
     assert shop.events("end")

@@ -1,11 +1,15 @@
-"""`workhorse run` as one process."""
+"""A plain `workhorse run`."""
 
 import json
+import os
 import signal
 import sqlite3
+import sys
 import urllib.error
 import urllib.request
+from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.servers import reserve_port
@@ -50,11 +54,11 @@ def test_term_then_int_finishes_the_running_job_and_claims_no_other(daemon, proj
     assert daemon.app.jobs.get(other.id).state == "waiting" and daemon.app.workers.list() == []
 
 
-@pytest.mark.parametrize(("number", "options"), [(signal.SIGINT, []), (signal.SIGTERM, ["--processes", 1])])
-def test_a_stop_during_a_slow_import_is_a_clean_exit(daemon, project, number, options):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stop_during_a_slow_import_is_a_clean_exit(daemon, project, number):
     daemon.write_code(prologue=SLOW_IMPORT)
     job = daemon.note.enqueue(1)
-    process = project.start("run", *options)
+    process = project.start("run")
     wait_until(lambda: project.read("importing"))
     process.send_signal(number)
     assert process.wait(30) == 0 and "Traceback" not in process.output()
@@ -94,9 +98,10 @@ def test_the_log_names_each_job_and_no_message_can_forge_a_line(daemon):
 def test_usr1_starts_fresh_code_at_once_under_the_same_pid(daemon, project):
     process = project.start("run")
     job = daemon.hold()
+    old = daemon.wait_for_workers(1)
     daemon.write_code("new")
     process.send_signal(signal.SIGUSR1)
-    (fresh,) = daemon.wait_for_workers(1, other_than=[process.pid])
+    (fresh,) = daemon.wait_for_workers(1, other_than=old)
     daemon.note.enqueue(1)
     assert wait_until(daemon.notes) == [(1, "new", fresh)]
     process.terminate()
@@ -104,9 +109,8 @@ def test_usr1_starts_fresh_code_at_once_under_the_same_pid(daemon, project):
     assert process.wait(30) == 0 and not daemon.processes()
 
 
-@pytest.mark.parametrize("options", [[], ["--processes", 1]])
-def test_the_health_probe_fails_while_polling_has_stopped(daemon, project, port, options):
-    project.start("run", "--metrics-port", port, "--pool-size", 1, *options)
+def test_the_health_probe_fails_while_polling_has_stopped(daemon, project, port):
+    project.start("run", "--metrics-port", port, "--pool-size", 1)
     wait_until(lambda: get(port, "/health") == (200, "ok\n"))
     assert 'workhorse_workers{state="running"} 1.0' in get(port, "/metrics")[1]
     job = daemon.hold()
@@ -117,3 +121,31 @@ def test_the_health_probe_fails_while_polling_has_stopped(daemon, project, port,
     blocker.close()
     daemon.release(job)
     wait_until(lambda: get(port, "/health")[0] == 200)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_an_idle_system_is_one_worker_under_a_supervisor_that_has_loaded_no_database_code(daemon, project):
+    daemon.write_code(prologue="print(os.getpid(), file=open(HOME / 'importers', 'a'), flush=True)")
+    supervisor = psutil.Process(project.start("run").pid)
+    (worker,) = daemon.wait_for_workers(1)
+    assert project.read("importers").split() == [str(worker)]
+    assert "sqlalchemy" in Path(f"/proc/{worker}/maps").read_text()
+    assert "sqlalchemy" not in Path(f"/proc/{supervisor.pid}/maps").read_text()
+    family = [supervisor, *supervisor.children(recursive=True)]
+    assert len(family) == 3 and sum(one.memory_full_info().pss for one in family) < 100e6
+
+
+def test_an_app_that_cannot_be_imported_ends_it_with_the_reason_and_leaves_no_problem(daemon):
+    said = daemon("run", "--app", "typo:app", "--log-file", "shop.log", expect=1).stderr
+    assert said.count("\n") == 1 and "No module named 'typo'" in said
+    assert daemon.app.workers.list() == []
+
+
+def test_when_the_supervisor_is_killed_its_worker_finishes_its_job_and_exits(daemon, project):
+    process = project.start("run")
+    job = daemon.hold()
+    os.kill(process.pid, signal.SIGKILL)
+    wait_until(lambda: "waiting for 1 job" in process.output())
+    daemon.release(job)
+    wait_until(lambda: not daemon.processes())
+    assert daemon.app.workers.list() == []

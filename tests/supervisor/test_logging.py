@@ -121,26 +121,36 @@ def test_a_burst_reaches_a_reader_whole(daemon):
     assert drain(daemon, "print(('x' * 99 + '\\n') * 30_000, end='')").stdout.count("\n") == 30_000
 
 
-@pytest.mark.parametrize("options", [[], ["--processes=1"]])
-def test_an_unread_pipe_blocks_nobody_and_the_gap_is_told(daemon, project, options):
+def test_an_unread_pipe_blocks_nobody_and_the_gap_is_told(daemon, project):
     flood = (
         "@app.job\ndef flood():\n    os.system('yes flood | head -n 500000')\n    print('flood\\n' * 500_000, end='')"
     )
     daemon.write_code(prologue=flood)
-    command = [BIN / "workhorse", "run", *options]
+    command = [BIN / "workhorse", "run"]
     worker = subprocess.Popen(command, cwd=project.folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     try:
         wait_for_state(daemon.app, daemon.app.job(name="flood")(lambda: None).enqueue(), "succeeded")
         wait_for_state(daemon.app, daemon.talk.enqueue("last"), "succeeded")
         worker.terminate()
-        if not options:  # It also exits while nobody reads.
-            wait_until(lambda: worker.poll() is not None)
+        wait_until(lambda: worker.poll() is not None)  # It also exits while nobody reads.
         log = worker.communicate(timeout=30)[0]
     finally:
         worker.kill()
     dropped = sum(int(count.replace(",", "")) for count in re.findall(r"([\d,]+) lines .* were dropped", log))
     assert worker.returncode == 0 and dropped and abs(dropped + log.count("flood\n") - 1_000_000) < 10
     assert "printed last" in log and " stopped\n" in log
+
+
+def test_a_jobs_program_can_still_print_once_the_supervisor_is_killed(daemon, project):
+    script = "until test -e gate; do sleep 0.01; done; seq 50000"
+    daemon.write_code(prologue=f"@app.job\ndef count():\n    assert os.system({script!r}) == 0")
+    job = daemon.app.job(name="count")(lambda: None).enqueue()
+    with subprocess.Popen([BIN / "workhorse", "run"], cwd=project.folder, stdout=subprocess.PIPE) as supervisor:
+        wait_for_state(daemon.app, job, "started")
+        supervisor.kill(), supervisor.wait()
+        project.write("gate", "")
+        assert supervisor.stdout.read().count(b"\n") == 50_000
+    assert daemon.app.jobs.get(job.id).state == "succeeded"
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,13 @@
 import os
 import pty
 import signal
-import subprocess
 import sys
 
-import psutil
 import pytest
 
+from tests.support.project import BIN, Started
 from tests.support.terminal import has_ended
-from tests.support.waiting import wait_for_state, wait_until
+from tests.support.waiting import wait_until
 
 # It notes its pid and what it could reach, and ignores TERM.
 PROGRAM = """
@@ -27,12 +26,11 @@ def main(way):
     time.sleep(60)
     os._exit(0)
 
-def detach(way):
-    os.setsid()
+def orphan(way):
     os._exit(0) if os.fork() else main(way)
 
 if __name__ == "__main__":
-    (detach if "detached" in sys.argv[1] else main)(sys.argv[1])
+    main(sys.argv[1])
 """
 
 STARTER = """
@@ -45,101 +43,92 @@ def argv(way):
 @app.job
 async def start_programs():
     subprocess.Popen(argv("plain"))
-    subprocess.Popen(argv("session"), start_new_session=True, env={})
-    subprocess.Popen(argv("preexec"), preexec_fn=os.setsid)
+    subprocess.Popen(argv("setsid"), start_new_session=True)
     subprocess.Popen(argv("group"), process_group=0)
-    subprocess.Popen(["sh", "-c", 'sleep 0.2; exec env -i "$@"', "sh", *argv("detached")])
+    subprocess.Popen(["sh", "-c", 'env -i "$@" &', "sh", *argv("background")])
     assert system(" ".join(argv("system")) + " & exit 3") == 3 << 8
     os.posix_spawn(sys.executable, argv("posix_spawn"), {})
     await asyncio.create_subprocess_exec(*argv("asyncio"))
     for method in ("fork", "spawn", "forkserver"):
         multiprocessing.get_context(method).Process(target=program.main, args=[method]).start()
     if os.fork() == 0:
-        program.detach("detached_fork")
+        program.orphan("orphan")
     thread = threading.Thread(target=subprocess.Popen, args=[argv("thread")])
     thread.start(), thread.join()
+    while not (HOME / "gate").exists():
+        await asyncio.sleep(0.01)
 """
-WAYS = 13
+WAYS = 12
 
-HOST = """
-import fcntl, subprocess, termios, time
-from shop import app, argv
-
-if __name__ == "__main__":
-    fcntl.ioctl(0, termios.TIOCSCTTY)
-    app.bind({url!r})
-    with app.worker(polling_interval=0.1, dead_after=2):
-        subprocess.Popen(argv("host"))
-        while True:
-            try:
-                time.sleep(60)
-            except KeyboardInterrupt:
-                open("interrupted", "w").write("yes")
-"""
+IN_A_TERMINAL = "import fcntl, os, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY); os.execv(sys.argv[1], sys.argv[1:])"
 
 
 @pytest.fixture
 def programs(daemon, project):
-    """Returns a function that waits for so many programs, and gives the pid and the reach of each."""
+    """Returns a function that waits for the programs, and gives the pid and the reach of each."""
     project.write("program.py", PROGRAM)
     daemon.write_code(prologue=STARTER)
-    daemon.app.job(name="start_programs")(lambda: None).enqueue()
 
     def found():
         return {way: (int(pid), reach) for way, pid, reach in map(str.split, project.read("programs").splitlines())}
 
-    yield lambda count: wait_until(lambda: len(found()) >= count and found(), what=f"{count} programs")
+    yield lambda: wait_until(lambda: len(found()) >= WAYS and found(), what="all programs")
     for pid, _ in found().values():
         if not has_ended(pid):
             os.kill(pid, signal.SIGKILL)
 
 
-def test_they_end_with_a_killed_worker_before_it_counts_as_dead_even_if_the_keeper_was_killed(
-    daemon, project, programs
+def survivors(started):
+    return [way for way, (pid, _) in started.items() if not has_ended(pid)]
+
+
+def keepers(worker):
+    return {one for one in worker.children() if not has_ended(one.pid) and "workhorse-keeper" in one.cmdline()}
+
+
+def test_they_end_before_the_worker_counts_as_dead_even_if_supervisor_and_first_keeper_were_killed(
+    app, url, project, programs
 ):
-    worker = psutil.Process(project.start("run").pid)
-    started = programs(WAYS)
-
-    def keepers():
-        return [one for one in worker.children() if not has_ended(one.pid) and "workhorse-keeper" in one.cmdline()]
-
-    (first,) = keepers()
+    app.job(name="start_programs")(lambda: None).enqueue()
+    supervisor = project.start("run", "--db", url)
+    started = programs()
+    (worker,) = supervisor.workers()
+    (first,) = keepers(worker)
     first.kill()
-    wait_until(lambda: set(keepers()) - {first})
-    worker.kill()
-    wait_until(lambda: [one.state for one in daemon.app.workers.list()] == ["dead"])
-    assert [way for way, (pid, _) in started.items() if not has_ended(pid)] == []
+    wait_until(lambda: keepers(worker) - {first})
+    supervisor.kill()
+    wait_until(lambda: [one.state for one in app.workers.list()] == ["dead"])
+    assert survivors(started) == ["setsid"]
 
 
-def test_they_are_apart_from_the_terminal_and_the_hosts_own_programs_are_not(daemon, project, programs):
-    project.write("main.py", HOST.format(url=daemon.url))
+@pytest.mark.parametrize("with_keeper", [False, True])
+def test_they_end_before_a_killed_worker_is_replaced(daemon, project, programs, with_keeper):
+    daemon.app.job(name="start_programs")(lambda: None).enqueue()
+    supervisor = project.start("run")
+    started = programs()
+    (worker,) = supervisor.workers()
+    worker.suspend()
+    for process in (*(keepers(worker) if with_keeper else ()), worker):
+        process.kill()
+    wait_until(lambda: set(supervisor.workers()) - {worker})
+    assert survivors(started) == ["setsid"]
+
+
+def test_they_get_neither_the_terminal_nor_ctrl_c_and_are_gone_when_run_returns(daemon, project, programs):
+    job = daemon.app.job(name="start_programs")(lambda: None).enqueue()
     keyboard, terminal = pty.openpty()
-    options = {"cwd": project.folder, "stdin": terminal, "start_new_session": True}
-    with subprocess.Popen([sys.executable, "main.py"], **options) as host:
+    command = [sys.executable, "-c", IN_A_TERMINAL, BIN / "workhorse", "run", "--log-file", "log"]
+    with Started(command, cwd=project.folder, stdin=terminal, start_new_session=True) as supervisor:
         try:
-            started = programs(WAYS + 1)
-            own, reach = started.pop("host")
-            assert reach == "terminal" and {reach for _, reach in started.values()} == {"nothing"}
+            started = programs()
+            assert {reach for _, reach in started.values()} == {"nothing"}
             os.write(keyboard, b"\x03")
-            wait_until(lambda: project.read("interrupted") and has_ended(own))
-            assert not any(has_ended(pid) for pid, _ in started.values())
+            wait_until(lambda: "waiting for 1 job" in project.read("log"))
+            assert len(survivors(started)) == WAYS
+            for way in ("fork", "spawn", "forkserver"):  # Python would wait for these at its exit.
+                os.kill(started[way][0], signal.SIGKILL)
+            daemon.release(job)
+            assert supervisor.wait(30) == 0 and survivors(started) == ["setsid"]
         finally:
-            host.kill()
-    wait_until(lambda: all(has_ended(pid) for pid, _ in started.values()))
+            supervisor.kill()
     os.close(keyboard), os.close(terminal)
-
-
-def test_a_drain_ends_them_spares_those_of_the_host_and_needs_no_keeper_without_them(daemon):
-    me, left = psutil.Process(), []
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as own:
-        before = set(me.children())
-
-        @daemon.app.job
-        def leave_one():
-            assert set(me.children()) == before
-            left.append(subprocess.Popen(["sleep", "60"]))
-
-        job = leave_one.enqueue()
-        daemon.app.worker().drain()
-        wait_for_state(daemon.app, job, "succeeded")
-        assert left[0].poll() == -signal.SIGTERM and own.poll() is None and set(me.children()) == before

@@ -62,15 +62,15 @@ def test_it_follows_a_link_that_the_shell_went_through(daemon, project):
     assert wait_until(daemon.notes)[0][1] == "new"
 
 
-@pytest.mark.parametrize(("called_in", "options"), [("current", ["--processes", 1]), ("old", [])])
-def test_it_outlives_the_folder_that_it_was_called_in(daemon, project, called_in, options):
+@pytest.mark.parametrize("called_in", ["current", "old"])
+def test_it_outlives_the_folder_that_it_was_called_in(daemon, project, called_in):
     for version in ("old", "new"):
         daemon.write_code(version, folder=version)
         daemon.configure(folder=version)
     home, current = project.folder, project.folder / "current"
     current.symlink_to("old")
     project.folder, project.env["PWD"] = home / called_in, str(home / called_in)
-    process = project.start("run", "--config", current / "workhorse.toml", *options)
+    process = project.start("run", "--config", current / "workhorse.toml")
     project.folder = home
     old = daemon.wait_for_workers(1)
     current.unlink()
@@ -95,9 +95,8 @@ def test_it_rereads_the_groups_but_keeps_the_workers_if_the_file_is_broken(daemo
     wait_until(lambda: [(one.slot, one.pool_size) for one in daemon.app.workers.list()] == [("mail.1", 2)])
 
 
-@pytest.mark.parametrize("options", [[], ["--processes", 1]])
-def test_the_old_workers_go_on_until_a_fresh_one_has_booted(daemon, project, options):
-    process = project.start("run", *options)
+def test_the_old_workers_go_on_until_a_fresh_one_has_booted(daemon, project):
+    process = project.start("run")
     (old,) = daemon.wait_for_workers(1)
     daemon.note.enqueue(0)
     wait_until(daemon.notes)

@@ -42,8 +42,9 @@ def test_a_job_that_changes_the_folder_breaks_nothing(daemon, project):
     project.write("elsewhere/workhorse.toml", "not ours")
     process = project.start("run", "--app", "shop:app", "--db", "jobs.db", "--log-file", "worker.log")
     wait_for_state(daemon.app, daemon.app.job(name="wander")(lambda: None).enqueue(), "succeeded")
+    old = daemon.wait_for_workers(1)
     process.send_signal(signal.SIGUSR1)
-    (fresh,) = daemon.wait_for_workers(1, other_than=[process.pid])
+    (fresh,) = daemon.wait_for_workers(1, other_than=old)
     wait_until(lambda: f"[{fresh}]" in project.read("worker.log"))
     assert [path.name for path in (project.folder / "elsewhere").iterdir()] == ["workhorse.toml"]
 

@@ -1,12 +1,35 @@
 """A folder with a user's files, and the processes that a test starts in it."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import psutil
+
 BIN = Path(sys.executable).parent
+
+
+class Started(subprocess.Popen):
+    """A process that a test has started, which may be a supervisor."""
+
+    def workers(self):
+        found = []
+        for child in psutil.Process(self.pid).children():
+            with contextlib.suppress(psutil.Error):
+                found += [child] * ("work" in child.cmdline())
+        return found
+
+    def kill(self):
+        """Kills it together with its workers."""
+        self.send_signal(signal.SIGSTOP)
+        for worker in self.workers() if self.returncode is None else ():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
+        super().kill()
 
 
 class Project:
@@ -46,7 +69,7 @@ class Project:
         """Start `workhorse`, or another program of this environment. `process.output()` is what it has printed."""
         log = self.folder / f"process-{len(self._processes)}.out"
         with log.open("wb") as output:
-            process = subprocess.Popen(
+            process = Started(
                 [BIN / program, *map(str, arguments)],
                 cwd=self.folder,
                 env=os.environ | self.env,

@@ -1,8 +1,10 @@
 """Runs the application of shop_app.py in real workers."""
 
+import functools
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import pytest
 from sqlalchemy import make_url
 
@@ -21,6 +23,29 @@ class Event(NamedTuple):
     pid: int
 
 
+class OneWorker:
+    """A `workhorse run` with one worker. The pid is the worker's, and the signals of faults go there."""
+
+    def __init__(self, supervisor):
+        self.output, self.poll, self.wait = supervisor.output, supervisor.poll, supervisor.wait
+        self.terminate, self.kill = supervisor.terminate, supervisor.kill
+        self._supervisor = supervisor
+
+    @functools.cached_property
+    def process(self):
+        return wait_until(self._supervisor.workers, what="the worker's process")[0]
+
+    @property
+    def pid(self):
+        return self.process.pid
+
+    def send_signal(self, number):
+        self.process.send_signal(number)
+
+    def wait_until_stopped(self):
+        wait_until(lambda: all(psutil.Process(one.id).status() == "stopped" for one in self.process.threads()))
+
+
 class Shop:
     """The fault tests' application on one database, with real `workhorse run` processes."""
 
@@ -35,9 +60,9 @@ class Shop:
     def start_worker(self, *arguments, url=None, wait=True, **environment):
         environment = {f"SHOP_{name.upper()}": str(value) for name, value in environment.items()}
         self.project.env = {"PYTHONPATH": str(ROOT), "SHOP_URL": url or self.url, **environment}
-        process = self.project.start("run", "--app", "jobs:app", *arguments)
+        process = OneWorker(self.project.start("run", "--processes", 1, "--app", "jobs:app", *arguments))
         if wait:
-            wait_until(lambda: " started" in process.output(), what="the worker to start")
+            wait_until(lambda: f":{process.pid} started" in process.output(), what="the worker to start")
         return process
 
     def events(self, kind=None):

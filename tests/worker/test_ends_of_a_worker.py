@@ -38,4 +38,4 @@ def test_a_crash_of_the_poller_is_reported_to_whoever_waits(daemon, monkeypatch,
 
 def test_a_crash_of_the_poller_fails_the_process(daemon):
     daemon.write_code(prologue=BROKEN_POLLER)
-    assert "ZeroDivisionError" in daemon("run", expect=1).stderr
+    assert "ZeroDivisionError" in daemon("run", "--drain", expect=1).stderr

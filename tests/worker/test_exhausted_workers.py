@@ -1,7 +1,5 @@
 """Workers that run out of threads or descriptors, or that their jobs keep crashing."""
 
-import pytest
-
 from tests.support.waiting import wait_for_state, wait_until
 
 # No system has room for such a stack.
@@ -46,17 +44,13 @@ def test_jobs_that_get_no_thread_of_their_own_wait_for_a_free_one(daemon, projec
     daemon.release(job)
 
 
-@pytest.mark.parametrize("options", [[], ["--processes", 1]])
-def test_a_worker_without_descriptors_makes_way(daemon, project, options):
+def test_a_worker_without_descriptors_makes_way(daemon, project):
     daemon.write_code(prologue=LEAKS)
-    process = project.start("run", *options)
+    process = project.start("run")
     starved = daemon.wait_for_workers(1)
     declare(daemon, "leak").enqueue()
     wait_until(lambda: "it is out of file descriptors" in process.output())
-    if options:
-        daemon.wait_for_workers(1, other_than=starved)
-    else:
-        assert process.wait(30) == 1
+    daemon.wait_for_workers(1, other_than=starved)
 
 
 def test_jobs_that_crash_every_worker_end_up_failed_and_free_their_queue(daemon, project):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 from workhorse.config import Config
 from workhorse.model.errors import InvalidInput
 from workhorse.supervisor import logs
+from workhorse.worker.attempt import running
 from workhorse.worker.green import refusing_green_threads
 from workhorse_tui.lines import harmless
 from workhorse_tui.refresh import read_ahead
@@ -77,7 +78,7 @@ def _open_session(options: argparse.Namespace, terminal: Terminal, cleanup: cont
         else:
             session = _find_session(options)
         if session.worker:
-            logs.set_up(relay=False)
+            logs.set_up(running_job=running.get)
             terminal.hide_from_children()
             session.worker.start()
     except BaseException:

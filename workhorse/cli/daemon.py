@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from typer import Context
 
 from workhorse.cli import output
-from workhorse.cli.common import AsJson, Commands, Limit, also_takes, settings, sources
+from workhorse.cli.common import AsJson, Commands, Limit, also_takes, sources
 from workhorse.cli.run import worker_options
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def start(ctx: Context, **_: Any) -> int:
 
     Like all daemon commands, it exits with 2 if a worker is not in the expected state, and with 99 on other errors.
     """
-    from workhorse.supervisor.deployment import RunOptions
+    from workhorse.supervisor.plan import RunOptions
 
     return _STATUS[_control(ctx).start(RunOptions.of(ctx.params))]
 
@@ -95,7 +95,7 @@ def supervise(ctx: Context, state_dir: Path) -> int:
     from workhorse.supervisor.main_loop import MainLoop
 
     with MainLoop() as loop:
-        from workhorse.supervisor.processes import be_daemon
+        from workhorse.supervisor import start_up
 
-        loop.was_clean = be_daemon(lambda: settings(ctx), state_dir, loop)
+        loop.was_clean = start_up.as_daemon(sources(ctx), state_dir, loop)
     return loop.exit_status

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from typer import Context, Option
 
 from workhorse.cli import output
-from workhorse.cli.common import Commands, also_takes, settings
+from workhorse.cli.common import Commands, also_takes, settings, sources
 from workhorse.model.text import counted
 from workhorse.model.times import brief
 
@@ -14,7 +14,7 @@ commands = Commands()
 
 _QUEUE = "Serve only this queue; - for none, a trailing * for a prefix. Repeatable, or with commas."
 _GROUP = "Only this [workers.NAME]. Repeatable."
-_PROCESSES = "Worker processes, under a supervisor."
+_PROCESSES = "How many worker processes."
 _SHUTDOWN = "How long a stop waits for jobs; or none."
 _METRICS = "Serve /metrics and /health."
 _LEVEL = "error, warning, info, or debug, which adds signals and the life of processes."
@@ -55,23 +55,26 @@ def run(ctx: Context, drain: Drain = False, dry_run: DryRun = False, reload: Rel
 
     TERM and INT finish the running jobs and exit. USR1 is a soft restart, and HUP reopens the log.
     """
-    from workhorse.supervisor import reaper
     from workhorse.supervisor.main_loop import MainLoop
 
     if dry_run:
         _describe(ctx)
         return 0
-    reaper.split_off_if_needed()
     with MainLoop() as loop:
-        from workhorse.supervisor.deployment import Deployment, RunOptions
-        from workhorse.supervisor.processes import Run
+        from workhorse.supervisor import start_up
+        from workhorse.supervisor.plan import RunOptions
 
-        if reload:
-            from workhorse.supervisor.reload import restart_on_edits
-
-            restart_on_edits(settings(ctx))
-        loop.was_clean = Run(Deployment(settings(ctx), RunOptions.of(ctx.params)), loop, output.warn).work()
+        loop.was_clean = start_up.in_foreground(sources(ctx), RunOptions.of(ctx.params), loop, output.warn)
     return loop.exit_status
+
+
+@commands.add("plan", hidden=True)
+def plan(ctx: Context, descriptor: int) -> None:
+    """Reads the settings for a supervisor."""
+    from workhorse.supervisor.deployment import answer_question
+    from workhorse.worker.programs.line import Line
+
+    answer_question(lambda: settings(ctx), Line.inherited(descriptor))
 
 
 @commands.add("work", hidden=True)
@@ -80,7 +83,7 @@ def work(ctx: Context, seat: str, descriptor: int) -> int:
     from workhorse.supervisor.main_loop import MainLoop
 
     with MainLoop() as loop:
-        from workhorse.supervisor.processes import SupervisedWorker
+        from workhorse.supervisor.worker_process import SupervisedWorker
 
         loop.was_clean = SupervisedWorker(seat, descriptor, loop).work(lambda: settings(ctx))
     return loop.exit_status
@@ -88,7 +91,8 @@ def work(ctx: Context, seat: str, descriptor: int) -> int:
 
 def _describe(ctx: Context) -> None:
     from workhorse.supervisor import command_warnings
-    from workhorse.supervisor.deployment import Deployment, RunOptions
+    from workhorse.supervisor.deployment import Deployment
+    from workhorse.supervisor.plan import RunOptions
     from workhorse.worker.green import refuse_green_threads
 
     deployment = Deployment(settings(ctx), RunOptions.of(ctx.params))

@@ -7,11 +7,13 @@ import stat
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from workhorse.model import toml_hints
 from workhorse.model.errors import InvalidInput
 from workhorse.model.values import read_path
+
+LogFormat = Literal["text", "json"]
 
 
 class Source(NamedTuple):
@@ -86,3 +88,12 @@ def _refuse_if_open(path: Path, *, may_be_sticky: bool = False) -> None:
         raise InvalidInput(f"others can write {path}, and so run commands as anyone: close it with chmod go-w")
     if path != path.parent:
         _refuse_if_open(path.parent, may_be_sticky=True)
+
+
+def working_folder() -> Path:
+    """Returns the folder as the shell spells it, so that a soft restart follows a link such as `current` anew."""
+    try:
+        spelled, real = os.environ.get("PWD", ""), os.getcwd()
+    except FileNotFoundError:  # The folder was deleted, but absolute paths must go on working.
+        return Path(os.curdir)
+    return Path(spelled if os.path.isabs(spelled) and os.path.realpath(spelled) == real else real)

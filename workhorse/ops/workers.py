@@ -73,10 +73,6 @@ class Workers(Operations):
             time.sleep(0.1)
         return found
 
-    def is_asked_by_file(self) -> bool:
-        """For a supervisor: whether a request waits beside a SQLite database. It opens no connection."""
-        return replacing.is_asked_by_file(self._unchecked.sql.side_folder)
-
     def to_replace(self, host: str) -> builtins.list[Request]:
         """For a supervisor: the workers on its host that an operator wants replaced."""
         return self._store.read(replacing.requests, host)

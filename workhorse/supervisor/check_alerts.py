@@ -18,7 +18,7 @@ from workhorse.worker.callbacks import Callbacks
 
 def load_app(config: Config, warn: Callable[[str], None]) -> Workhorse:
     """Loads the application with its receivers of alerts, or only those of the file if it cannot be imported."""
-    logs.set_up(level="warning", relay=False)
+    logs.set_up(level="warning")
     try:
         app = config.full_app()
     except InvalidInput as error:

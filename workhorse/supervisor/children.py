@@ -5,24 +5,27 @@ After a soft restart the two may be of different releases, so the names in the m
 
 import contextlib
 import logging
+import math
 import os
 import signal
-import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from workhorse.supervisor.main_loop import SIGNALS, MainLoop
+from workhorse.supervisor.relay import Relay
+from workhorse.worker.programs import sweep
+from workhorse.worker.programs.guard import GRACE
+from workhorse.worker.programs.line import Line, readable
 
 log = logging.getLogger("workhorse.supervisor")
 
-# Seconds between checks that a child still lives. A process that it forked may keep its socket open after its end.
-_LOOK_EVERY = 0.5
+_LOOK_EVERY_MS = 500
 
 
 class Program(msgspec.Struct, frozen=True):
@@ -42,21 +45,40 @@ class Program(msgspec.Struct, frozen=True):
                 cwd=folder,
                 env=os.environ | self.env | {"PWD": folder},
                 stdin=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the supervisor, not for what the jobs have started.
+                start_new_session=True,  # Ctrl-C and the terminal are for the supervisor, not for the jobs' programs.
                 **options,
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
+    def start_with_line(self, *arguments: str, pass_fds: Sequence[int] = ()) -> "tuple[subprocess.Popen[bytes], Line]":
+        """Starts a command whose last argument is the descriptor of its end of the line."""
+        line, theirs = Line.pair()
+        with theirs:
+            try:
+                return self.start(*arguments, str(theirs.fileno()), pass_fds=[theirs.fileno(), *pass_fds]), line
+            except BaseException:
+                line.close()
+                raise
+
 
 class Assignment(msgspec.Struct, frozen=True):
-    """The first message to a child. The only other one is an empty line, which answers `Booted`."""
+    """The first message to a worker. All later ones are orders."""
 
     options: dict[str, Any]
     drain: bool
     state_dir: str | None
     is_daemon: bool
     log: dict[str, Any]
+    relays: list[tuple[int, int]] = []  # The worker inherits these descriptors, and relays if the supervisor is gone.
+    reload: bool = False
+
+
+class Begin(msgspec.Struct, frozen=True, tag=True):
+    """Answers `Booted`: the worker's predecessor claims no more."""
+
+
+Order = Begin
 
 
 class Booted(msgspec.Struct, frozen=True, tag=True):
@@ -70,6 +92,8 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     shutdown_timeout: float | None
     stalled_after: float = msgspec.field(name="longest_silence")
     settings: tuple[str, str] | None = None  # As in `Config.version`.
+    side_folder: str | None = None  # Requests to replace a worker may come as files there.
+    sources: list[str] = []  # With `--reload`, the files that it has imported.
 
 
 class Polled(msgspec.Struct, frozen=True, tag=True):
@@ -94,18 +118,18 @@ class Child:
     def __init__(self, program: Program, seat: str, assignment: Assignment, loop: MainLoop, hear: Hear) -> None:
         self.seat = seat
         self.started_at = self.heard_at = time.monotonic()
-        self.has_booted = self.is_retiring = self.is_replaced = False
+        self.retired_at = math.inf
+        self.has_booted = self.is_replaced = False
         self.ready: Ready | None = None
         self.error: str | None = None
         self.kill_at: float | None = None
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self.process = program.start("work", seat, str(theirs.fileno()), pass_fds=[theirs.fileno()])
+        relays = [descriptor for ends in assignment.relays for descriptor in ends]
+        self.process, self._line = program.start_with_line("work", seat, pass_fds=relays)
         self.pid = self.process.pid
         try:
             threading.Thread(target=self._listen, args=(assignment, loop, hear), daemon=True).start()
         except RuntimeError as error:
-            with self._socket, self.process:
+            with contextlib.closing(self._line), self.process:
                 self.process.kill()
             raise OSError(str(error)) from None
 
@@ -118,56 +142,70 @@ class Child:
         log.debug("%s: sending %s to pid %s", self.seat, number.name, self.pid)
         self.process.send_signal(number)
 
+    def order(self, order: Order) -> None:
+        self._line.send(msgspec.to_builtins(order))
+
     def let_begin(self) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.send(b"\n")
+        self.order(Begin())
 
     def ending(self) -> str:
         status = self.process.returncode
         return f"ended by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
 
     def _listen(self, assignment: Assignment, loop: MainLoop, hear: Hear) -> None:
-        with self._socket:
-            with contextlib.suppress(OSError):
-                self._socket.sendall(msgspec.json.encode(assignment) + b"\n")
-                self._socket.settimeout(_LOOK_EVERY)
-                rest = b""
-                while received := self._receive():
-                    *lines, rest = (rest + received).split(b"\n")
-                    for line in lines:
-                        with contextlib.suppress(msgspec.MsgspecError):  # A newer worker may have other news.
-                            loop.call_soon(partial(hear, self, msgspec.json.decode(line, type=News)))
+        with contextlib.closing(self._line):
+            self._line.send(msgspec.to_builtins(assignment))
+            for message in self._messages():
+                with contextlib.suppress(msgspec.ValidationError):  # A newer worker may have other news.
+                    loop.call_soon(partial(hear, self, msgspec.convert(message, News)))
             self.process.wait()
+        with contextlib.suppress(OSError):
+            sweep.end_session(self.pid, grace=0)  # This finds something only if the worker had no keeper at its end.
         loop.call_soon(partial(hear, self, None))
 
-    def _receive(self) -> bytes:
-        while True:
-            try:
-                return self._socket.recv(65_536)
-            except TimeoutError:
-                if self.process.poll() is not None:
-                    return b""
+    def _messages(self) -> Iterator[Any]:
+        """Yields until the worker has ended, and its keeper, which holds the line too, has ended the jobs' programs.
+
+        A process that C code has forked may hold the line for ever, so the keeper gets only as long as it could need.
+        """
+        line, give_up_at = self._line, math.inf
+        while line.is_open and time.monotonic() < give_up_at:
+            if line.has_message:
+                yield line.receive()
+            elif readable(line.fileno(), within_ms=_LOOK_EVERY_MS):
+                line.read()
+            elif self.process.poll() is not None:
+                give_up_at = min(give_up_at, time.monotonic() + GRACE)
 
 
 class Parent:
     """The supervisor, as a worker process sees it. When it is gone, this process gets TERM."""
 
     def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.set_inheritable(False)
-        self._incoming = self._socket.makefile("rb", buffering=0)
-        if not (first := self._incoming.readline()):
+        self.line = Line.inherited(descriptor)
+        if not (first := self.line.receive()):
             raise SystemExit(0)
-        self.assignment = msgspec.json.decode(first, type=Assignment)
+        self.assignment = msgspec.convert(first, Assignment)
+        for ends in self.assignment.relays:
+            for end in ends:
+                os.set_inheritable(end, False)
         self.may_begin = threading.Event()
-        threading.Thread(target=self._stop_when_alone, name="workhorse-lifeline", daemon=True).start()
+        threading.Thread(target=self._listen, name="workhorse-lifeline", daemon=True).start()
 
     def tell(self, news: News) -> None:
-        with contextlib.suppress(OSError):  # This never waits, since a suspended supervisor must not block the poller.
-            self._socket.send(msgspec.json.encode(news) + b"\n", socket.MSG_DONTWAIT)
+        # A suspended supervisor must not block the poller, so `Polled` is left out while the line is crowded.
+        send = self.line.offer if isinstance(news, Polled) else self.line.send
+        send(msgspec.to_builtins(news))
 
-    def _stop_when_alone(self) -> None:
-        with contextlib.suppress(OSError):
-            while self._incoming.read(1):
-                self.may_begin.set()
+    def _listen(self) -> None:
+        for message in iter(self.line.receive, None):
+            with contextlib.suppress(msgspec.ValidationError):  # A supervisor of another release may have other orders.
+                self._obey(msgspec.convert(message, Order))
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        for source, destination in self.assignment.relays:  # The jobs that it now finishes may still print.
+            Relay(source, destination, self.assignment.log["format"]).start()
+
+    def _obey(self, order: Order) -> None:
+        match order:
+            case Begin():
+                self.may_begin.set()

@@ -16,8 +16,9 @@ from workhorse.model.errors import InvalidInput, WorkhorseError
 from workhorse.model.text import counted
 from workhorse.model.times import brief
 from workhorse.supervisor import command_warnings, daemon, state_folder
-from workhorse.supervisor.deployment import Deployment, LastStart, RunOptions
+from workhorse.supervisor.deployment import Deployment
 from workhorse.supervisor.main_loop import REOPEN_LOG, SOFT_RESTART, STOP
+from workhorse.supervisor.plan import LastStart, RunOptions
 from workhorse.supervisor.state_folder import ProcessStatus, StateFolder
 
 # Seconds. On SQLite a job may hold the write lock for long, and a command that only sends a signal must be quick.

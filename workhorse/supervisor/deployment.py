@@ -2,62 +2,36 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
-from workhorse.config import FILE_NAME, Config, Group, working_folder
-from workhorse.model.errors import InvalidInput
-from workhorse.model.settings import WorkerOptions, WorkerSettings
+from workhorse.config import Config, Group
+from workhorse.model.errors import InvalidInput, WorkhorseError
+from workhorse.model.settings import WorkerSettings
+from workhorse.model.settings_files import working_folder
 from workhorse.model.text import refuse_unknown
-from workhorse.model.values import read_log_level, read_path
-from workhorse.supervisor import state_folder
-from workhorse.supervisor.children import Assignment, Program
+from workhorse.supervisor import command_warnings
+from workhorse.supervisor.children import Program
+from workhorse.supervisor.plan import Plan, Question, RunOptions, Setup, program_for
 from workhorse.supervisor.state_folder import StateFolder
-from workhorse.supervisor.supervisor import Plan
+from workhorse.worker.programs.line import Line
 
 _DEFAULT_GROUP = "worker"
-_FILE_KEYS = ("log_file", "log_format", "log_level", "metrics_port", "metrics_host")
 
 
-class RunOptions(msgspec.Struct, frozen=True):
-    """What the command line gave."""
-
-    worker: dict[str, Any] = {}
-    file: dict[str, Any] = {}
-    processes: int | None = None
-    groups: list[str] = []
-    drain: bool = False
-
-    @classmethod
-    def of(cls, parameters: Mapping[str, Any]) -> Self:
-        given = {name: value for name, value in parameters.items() if value not in (None, (), [])}
-        if "log_file" in given:
-            given["log_file"] = str(working_folder() / read_path(given["log_file"]))
-        if "log_level" in given:
-            given["log_level"] = read_log_level(given["log_level"])
-        return cls(
-            {name: given[name] for name in WorkerOptions.__annotations__ if name in given},
-            {name: given[name] for name in _FILE_KEYS if name in given},
-            given.get("processes"),
-            list(given.get("groups", ())),
-            given.get("drain", False),
-        )
-
-
-class LastStart(msgspec.Struct, frozen=True):
-    """What `restart` and `watch` need to bring back the same daemon. It never holds a password."""
-
-    options: RunOptions = RunOptions()
-    app: str | None = None
-    database: str | None = None
-    needs_password: bool = False
-
-    @classmethod
-    def read(cls, state: StateFolder) -> "LastStart":
-        return state_folder.read(state.start_options, cls) or cls()
+def answer_question(find_config: Callable[[], Config], line: Line) -> None:
+    """Makes a plan for the supervisor at the other end of the line."""
+    if not (message := line.receive()):
+        return
+    question = msgspec.convert(message, Question)
+    state = StateFolder(Path(question.daemon_state)) if question.daemon_state else None
+    try:
+        line.send(msgspec.to_builtins(Deployment(find_config(), question.options, state).plan()))
+    except (WorkhorseError, OSError) as error:
+        line.send(str(error))
 
 
 class Deployment:
@@ -69,13 +43,6 @@ class Deployment:
         self.file = msgspec.structs.replace(config.file, **options.file)
         self.groups = self._groups(config)
         self.program = self._program()
-        self._file_at_start = config.folder / FILE_NAME  # A job may change this process's folder.
-
-    @property
-    def needs_supervisor(self) -> bool:
-        has_own_groups = self.config.groups and "queues" not in self.options.worker
-        has_memory_limit = (self.config.worker_options | self.options.worker).get("max_worker_memory_mb")
-        return bool(self.options.processes or self.file.processes or has_own_groups or has_memory_limit)
 
     @property
     def state(self) -> StateFolder | None:
@@ -96,19 +63,24 @@ class Deployment:
         }
 
     def plan(self) -> Plan:
-        """Plans the workers from the file as it is now."""
-        config = self.config
-        if config.path or self._file_at_start.exists():
-            path = config.path or self._file_at_start
-            config = Config.find(database=config.given_database, app=config.given_app, config=path)
-        config.check()
-        state_dir, is_daemon = str(self.state.path) if self.state else None, self.daemon_state is not None
+        config, file = self.config, self.file
+        warnings = command_warnings.find(config, config.check())
+        database = config.database or (None if config.app else config.operator_app().engine.url)
+        setup = Setup(
+            self.program,
+            str(config.folder),
+            database.render_as_string(hide_password=False) if database else None,
+            str(self.state.path) if self.state else None,
+            self.log,
+            file.metrics_host,
+            file.metrics_port,
+            warnings,
+            needs_first_boot=not (self.daemon_state or self.options.processes or file.processes or config.groups),
+        )
         seats = {
-            f"{group.name}.{number}": Assignment(group.options, self.options.drain, state_dir, is_daemon, self.log)
-            for group in self._groups(config)
-            for number in range(1, group.processes + 1)
+            f"{group.name}.{number}": group.options for group in self.groups for number in range(1, group.processes + 1)
         }
-        return Plan(self.program, seats, config.boot_timeout)
+        return Plan(seats, config.boot_timeout, setup)
 
     def _groups(self, config: Config) -> list[Group]:
         options, groups = self.options, config.groups
@@ -125,12 +97,9 @@ class Deployment:
 
     def _program(self) -> Program:
         config = self.config
-        argv = [self._through_link(Path(sys.executable)), "-P", "-m", "workhorse"]
-        argv += ["--config", str(config.path)] if config.path else []
-        argv += ["--app", config.given_app] if config.given_app else []
-        env = {"WORKHORSE_DATABASE_URL": config.given_database} if config.given_database else {}
+        python = self._through_link(Path(sys.executable))
         folders = [self._through_link(one) for one in (working_folder(), config.folder) if one.is_absolute()]
-        return Program(argv, folders, env)
+        return program_for(python, folders, database=config.given_database, config=config.path, app=config.given_app)
 
     def _through_link(self, path: Path) -> str:
         """Spells a path inside a release through the link to that release, so that it follows a later deploy."""

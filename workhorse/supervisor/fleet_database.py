@@ -3,10 +3,12 @@
 import contextlib
 import logging
 import threading
+from typing import TYPE_CHECKING
 
-from workhorse.app import Workhorse
-from workhorse.config import Config
 from workhorse.model.errors import DatabaseError, WorkhorseError
+
+if TYPE_CHECKING:
+    from workhorse.app import Workhorse
 
 log = logging.getLogger("workhorse.supervisor")
 
@@ -14,20 +16,24 @@ _WAIT_AT_EXIT = 3.0  # Seconds
 
 
 class FleetDatabase:
-    def __init__(self, config: Config) -> None:
-        self.app: Workhorse | None = None
-        self._config = config
+    def __init__(self, url: str | None) -> None:
+        self._url = url
+        self._app: Workhorse | None = None
         self._last_report: threading.Thread | None = None
 
     def learn_url(self, url: str) -> None:
-        self.app = self.app or Workhorse(url)
+        self._url = self._url or url
 
-    def open(self) -> Workhorse:
-        if self.app is None:
-            if self._config.database is None and self._config.app:
-                raise DatabaseError("only the application knows the database, and no worker has booted yet")
-            self.app = self._config.operator_app()
-        return self.app
+    def open(self) -> "Workhorse":
+        if self._url is None:
+            raise DatabaseError("only the application knows the database, and no worker has booted yet")
+        if self._app is None:
+            try:
+                from workhorse.app import Workhorse  # Only a supervisor that needs it pays for its memory.
+            except ImportError as error:  # A deploy may have removed this process's release.
+                raise DatabaseError(f"the supervisor cannot open the database: {error}") from None
+            self._app = Workhorse(self._url)
+        return self._app
 
     def report_boot_failure(self, seat: str, reason: str, pid: int | None) -> None:
         """Records the failure in a thread, since its reason may well be a database that does not answer."""

@@ -6,7 +6,6 @@ import importlib
 import importlib.util
 import logging
 import os
-import socket
 import sys
 import traceback
 from importlib.machinery import SourceFileLoader
@@ -23,7 +22,8 @@ from workhorse.supervisor import logs, streams
 from workhorse.worker import hooks, leftovers
 from workhorse.worker.attempt import Attempt, running
 from workhorse.worker.context import Context
-from workhorse.worker.runners.process.line import DUMP_STACK, Line
+from workhorse.worker.programs.line import Line
+from workhorse.worker.runners.process.line import DUMP_STACK
 from workhorse.worker.runners.process.recipe import Module, Recipe, hook_name
 from workhorse.worker.runners.process.runner import IMPORTING
 from workhorse.worker.runners.process.server import Server
@@ -31,12 +31,11 @@ from workhorse.worker.runners.process.server import Server
 
 def main() -> None:
     end, dump = map(int, sys.argv[1:])
-    for descriptor in (end, dump):
-        os.set_inheritable(descriptor, False)
+    os.set_inheritable(dump, False)
     forks.keep_from_children(end)
     faulthandler.enable(dump)
     faulthandler.register(DUMP_STACK, dump)
-    line = Line(socket.socket(fileno=end))
+    line = Line.inherited(end)
     if not (message := line.receive()):
         return
     recipe, server = msgspec.convert(message[1], Recipe), Server(line)
@@ -60,7 +59,7 @@ def main() -> None:
 def _set_up(recipe: Recipe) -> None:
     sys.path[:], sys.argv[:] = recipe.path, recipe.argv
     if recipe.log:
-        logs.set_up(**recipe.log, relay=False)
+        logs.set_up(**recipe.log, running_job=running.get)
     else:
         streams.replace_standard_streams()
 

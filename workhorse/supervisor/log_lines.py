@@ -6,21 +6,30 @@ import math
 import os
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from workhorse.model.text import masked, printable, storable, without_passwords
-from workhorse.worker.attempt import running
-from workhorse.worker.job_logs import LONGEST_MESSAGE, message_of, traceback_of, whole_second
+from workhorse.worker.log_records import LONGEST_MESSAGE, message_of, traceback_of, whole_second
 from workhorse.worker.log_tap import is_ours
 
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _DEEPEST_VALUE = 6
 
 
-def as_text(record: logging.LogRecord) -> str:
+class Job(Protocol):
+    """The job that a record comes from."""
+
+    @property
+    def id(self) -> int: ...
+
+    @property
+    def name(self) -> str: ...
+
+
+def as_text(record: logging.LogRecord, job: Job | None = None) -> str:
     """Makes one line, and indents a traceback, so that no message can pose as another record."""
     message = _message(record) if is_ours(record.name) else f"{record.name}: {_message(record)}"
-    if job := running.get():
+    if job:
         message = f"job {job.id} {job.name}: {message}"
     line = _head(record.created, record.levelname, record.process) + message
     if not line.isprintable():
@@ -38,7 +47,7 @@ def infos_as_text(messages: Sequence[str]) -> str:
     return "".join([f"{head}{message}\n" for message in messages])
 
 
-def as_json(record: logging.LogRecord) -> str:
+def as_json(record: logging.LogRecord, job: Job | None = None) -> str:
     fields: dict[str, Any] = {
         "time": _time(record.created),
         "level": record.levelname.lower(),
@@ -46,7 +55,7 @@ def as_json(record: logging.LogRecord) -> str:
         "pid": record.process,
         "message": _message(record),
     }
-    if job := running.get():
+    if job:
         fields |= {"job_id": job.id, "job_name": job.name}
     if traceback := _traceback(record):
         fields["traceback"] = traceback

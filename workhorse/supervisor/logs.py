@@ -6,14 +6,14 @@ import os
 import select
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from workhorse.config import LogFormat
 from workhorse.model.errors import InvalidInput
+from workhorse.model.settings_files import LogFormat
 from workhorse.model.values import LogLevel
-from workhorse.supervisor import log_lines, streams
+from workhorse.supervisor import log_lines, relay, streams
 from workhorse.worker import log_tap
 from workhorse.worker.log_tap import Passage
 
@@ -26,22 +26,20 @@ def set_up(
     format: LogFormat = "text",
     level: LogLevel = "info",
     take_output: bool = False,
-    relay: bool = True,
+    running_job: Callable[[], log_lines.Job | None] = lambda: None,
 ) -> None:
     """Sends the log to `path`, or else to stderr.
 
-    With `take_output`, whatever is printed goes to the file as well. With `relay`, an unread pipe blocks nobody.
+    With `take_output`, whatever is printed goes to the file as well. A job's records name `running_job`.
     """
     global _log
-    standard = streams.replace_standard_streams()
-    if relay and not (path and take_output):
-        streams.relay_pipes(standard, format)
+    streams.replace_standard_streams()
     try:
         target = _Target(path, format, take_output)
     except OSError as error:
         raise InvalidInput(f"cannot write the log {path}: {error.strerror}") from None
     number = logging.getLevelNamesMapping()[level.upper()]
-    _log = _Log(target, format, number)
+    _log = _Log(target, format, number, running_job)
     log_tap.add_reader(__name__, _log.read)
     file = path and os.path.abspath(path)
     log_tap.process_log = {"path": file, "format": format, "level": level, "take_output": take_output}
@@ -72,9 +70,10 @@ class _Target:
 
     def _open(self) -> None:
         Path(self._path).parent.mkdir(parents=True, exist_ok=True)
-        self.descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        self.descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY, 0o666)
         self.identity = streams.identity(self.descriptor)
-        streams.relay_pipes([self.descriptor], self._format)
+        if self.identity not in (streams.identity(1), streams.identity(2)):  # The supervisor relays those two.
+            relay.take_over([self.descriptor], self._format)
         if self._take_output:
             os.dup2(self.descriptor, 1)
             os.dup2(self.descriptor, 2)
@@ -90,8 +89,11 @@ class _Target:
 class _Log:
     """Writes the records. If a handler of the application shares its stream, only one of the two writes each."""
 
-    def __init__(self, target: _Target, format: LogFormat, level: int) -> None:
+    def __init__(
+        self, target: _Target, format: LogFormat, level: int, running_job: Callable[[], log_lines.Job | None]
+    ) -> None:
         self.target = target
+        self._running_job = running_job
         self._level = level
         self._is_json = format == "json"
         self._line = log_lines.as_json if self._is_json else log_lines.as_text
@@ -107,7 +109,8 @@ class _Log:
     def read(self, passage: Passage) -> None:
         if self._wants(passage):
             with contextlib.suppress(Exception):  # No record may fail the job that logs it.
-                self._write(f"{self._line(passage.record)}\n".encode(self.target.encoding, "backslashreplace"))
+                line = self._line(passage.record, self._running_job())
+                self._write(f"{line}\n".encode(self.target.encoding, "backslashreplace"))
 
     def write_infos(self, messages: Sequence[str]) -> None:
         """Writes whole lines, and no more at a time than a pipe takes in one piece, since other workers share it."""

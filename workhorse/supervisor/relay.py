@@ -1,60 +1,86 @@
-"""A small program that copies a worker's output to a pipe, and drops the oldest of it while nobody reads there.
+"""Copies output to a pipe, and drops the oldest of it while nobody reads there, so that no writer has to wait.
 
-It is a process, not a thread, so that it also serves C code that holds the GIL, the programs that jobs start, and the
-last words of a crash. It imports nothing of Workhorse.
-
-Arguments: the log's format, the descriptor of a socket to the worker, then pairs of descriptors to read and to write.
+It runs in threads of the supervisor. So it also serves a worker whose C code holds the GIL, the programs that jobs
+start, and the last words of a crash.
 """
 
+import atexit
+import contextlib
+import logging
 import os
 import select
-import signal
-import sys
+import stat
+import subprocess
+import tempfile
 import threading
 import time
+from collections.abc import Iterable
+
+from workhorse.model.settings_files import LogFormat
+from workhorse.supervisor import log_lines, streams
+from workhorse.worker.programs.line import readable
 
 BACKLOG = 1 << 20  # Bytes
 _PIPE_SIZE = 1 << 16
 # Seconds
 _WAIT_FOR_READER = 0.5
-_WAIT_AT_EXIT = 60.0
+_WAIT_AT_EXIT = 1.0
 _PAUSE_BETWEEN_READS = 0.002
 
 
-class Channel:
-    def __init__(self, source: int, destination: int, format: str) -> None:
-        self._source, self._destination, self._format = source, destination, format
+def take_over(descriptors: Iterable[int], format: LogFormat) -> list[tuple[int, int]]:
+    """Leads those descriptors that are pipes or sockets through relays. Returns each relay's source and destination."""
+    by_pipe: dict[object, list[int]] = {}
+    for descriptor in descriptors:
+        mode = os.fstat(descriptor).st_mode
+        if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+            by_pipe.setdefault(streams.identity(descriptor), []).append(descriptor)
+    ends = []
+    for same in by_pipe.values():
+        (source, inlet), destination = os.pipe(), os.dup(same[0])
+        Relay(source, destination, format).start()
+        for descriptor in same:
+            os.dup2(inlet, descriptor, os.get_inheritable(descriptor))
+        os.close(inlet)
+        ends.append((source, destination))
+    return ends
+
+
+class Relay:
+    def __init__(self, source: int, destination: int, format: LogFormat) -> None:
+        self._source, self._destination = source, destination
+        self._line = log_lines.as_json if format == "json" else log_lines.as_text
         self._backlog = bytearray()
+        self._being_written = b""
         self._dropped_bytes = self._dropped_lines = 0
-        self._is_stalled = self._is_writing = False
+        self._is_stalled = self._is_within_line = False
         self._changed = threading.Condition()
-        self._readable = select.poll()
-        self._readable.register(source, select.POLLIN)
-        self.reader = threading.Thread(target=self._keep_reading, daemon=True)
-        self.reader.start()
-        threading.Thread(target=self._keep_writing, daemon=True).start()
+        self._pid = os.getpid()
 
-    def wait_until_written(self) -> None:
-        unread = select.poll()
-        unread.register(self._source, select.POLLIN)
-
-        def is_written() -> bool:
-            return not (self._backlog or self._is_writing or any(event & select.POLLIN for _, event in unread.poll(0)))
-
-        with self._changed:
-            self._changed.wait_for(is_written, _WAIT_AT_EXIT)
+    def start(self) -> None:
+        os.set_blocking(self._source, False)  # Once the supervisor is gone, all its workers read here.
+        for work in (self._keep_reading, self._keep_writing):
+            threading.Thread(target=work, name="workhorse-relay", daemon=True).start()
+        atexit.register(self._finish)
 
     def _keep_reading(self) -> None:
-        while self._readable.poll():
+        while readable(self._source, within_ms=-1):
             with self._changed:
-                if not (data := os.read(self._source, _PIPE_SIZE)):
+                if (size := self._read()) == 0:
                     return
-                self._backlog += data
-                self._changed.notify_all()
                 if len(self._backlog) > BACKLOG:
                     self._make_room()
-            if len(data) < select.PIPE_BUF:
+            if size is None or size < select.PIPE_BUF:
                 time.sleep(_PAUSE_BETWEEN_READS)  # Waking for each line would take processor time from the jobs.
+
+    def _read(self) -> int | None:
+        """Adds what the source holds to the backlog. Returns its size: 0 at the end, or None if nothing has come."""
+        with contextlib.suppress(BlockingIOError):
+            data = os.read(self._source, _PIPE_SIZE)
+            self._backlog += data
+            self._changed.notify_all()
+            return len(data)
+        return None
 
     def _make_room(self) -> None:
         """Drops the oldest lines. It waits a moment first, so that a slightly slow reader loses nothing."""
@@ -67,15 +93,13 @@ class Channel:
             del self._backlog[:cut]
 
     def _keep_writing(self) -> None:
-        is_within_line = False
         while True:
             with self._changed:
-                self._is_writing = False
+                self._being_written = b""
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._backlog)
-                self._is_writing = True
-                data = b"\n" * is_within_line + self._take_note() if self._dropped_bytes else self._take_lines()
-            is_within_line = not data.endswith(b"\n")
+                data = self._being_written = self._take_note() or self._take_lines()
+                self._is_within_line = not data.endswith(b"\n")
             self._write(data)
 
     def _take_lines(self) -> bytes:
@@ -87,13 +111,13 @@ class Channel:
         return data
 
     def _take_note(self) -> bytes:
+        """Returns a record that says how much has been dropped since the last one, if anything has."""
+        if not self._dropped_bytes:
+            return b""
         text = f"{self._dropped_lines:,} lines ({self._dropped_bytes:,} bytes) were dropped here: nobody read the pipe"
         self._dropped_bytes = self._dropped_lines = 0
-        now, pid = time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime()), os.getpid()
-        if self._format == "json":
-            fields = f'"time": "{now}", "level": "warning", "logger": "workhorse", "pid": {pid}, "message": "{text}"'
-            return f"{{{fields}}}\n".encode()
-        return f"{now} WARNING [{pid}] {text}\n".encode()
+        record = logging.LogRecord("workhorse", logging.WARNING, "", 0, text, (), None)
+        return b"\n" * self._is_within_line + f"{self._line(record)}\n".encode()
 
     def _write(self, data: bytes) -> None:
         while data:
@@ -104,27 +128,16 @@ class Channel:
             except OSError:  # The reader has gone.
                 return
 
-
-def _answer(line: int, channels: list[Channel]) -> None:
-    """Tells the worker, when it asks, that all of its output has been passed on."""
-    while os.read(line, 1):
-        for channel in channels:
-            channel.wait_until_written()
-        os.write(line, b"!")
-
-
-def main(format: str, line: int, *ends: int) -> None:
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)  # The relay ends only after its last writer.
-    if os.fork():  # A job that waits for all of its children must not wait for this one.
-        return
-    os.chdir("/")
-    channels = [Channel(source, destination, format) for source, destination in zip(ends[::2], ends[1::2], strict=True)]
-    threading.Thread(target=_answer, args=(line, channels), daemon=True).start()
-    for channel in channels:
-        channel.reader.join()
-        channel.wait_until_written()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], *map(int, sys.argv[2:]))
+    def _finish(self) -> None:
+        """Waits a moment for the reader as this process exits. What it has not taken by then is left to `cat`."""
+        if os.getpid() != self._pid:
+            return
+        with self._changed, contextlib.suppress(OSError):
+            self._read()
+            if self._changed.wait_for(lambda: not (self._backlog or self._being_written), _WAIT_AT_EXIT):
+                return
+            with tempfile.TemporaryFile() as rest:
+                rest.write(self._being_written + self._take_note() + self._backlog)
+                rest.seek(0)
+                self._backlog.clear()
+                subprocess.Popen(["/bin/cat"], stdin=rest, stdout=self._destination, stderr=subprocess.DEVNULL)

@@ -8,9 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
-
-from workhorse.config import Config
+from collections.abc import Callable, Iterable, Iterator
 
 log = logging.getLogger("workhorse.supervisor")
 
@@ -18,19 +16,22 @@ _LOOK_EVERY = 0.5  # Seconds
 _NOT_SOURCES = ("__pycache__", "node_modules", "site-packages")
 
 
-def restart_on_edits(config: Config) -> None:
-    """Watches in a thread. If the new code does not boot, the old worker goes on until the next edit."""
-    folders = {os.getcwd(), os.path.abspath(config.folder)}
-    threading.Thread(target=_watch, args=(folders, _times(folders)), name="workhorse-reload", daemon=True).start()
+def restart_on_edits(folder: str, sources: Callable[[], Iterable[str]]) -> None:
+    """Watches the folders and the workers' `sources`. If new code does not boot, the old goes on."""
+    folders = {os.getcwd(), os.path.abspath(folder)}
+    threading.Thread(
+        target=_watch, args=(folders, sources, _times(folders, ())), name="workhorse-reload", daemon=True
+    ).start()
 
 
-def _watch(folders: set[str], known: dict[str, int]) -> None:
+def _watch(folders: set[str], sources: Callable[[], Iterable[str]], known: dict[str, int]) -> None:
     while True:
         time.sleep(_LOOK_EVERY)
-        before, known = known, _times(folders)
-        # A file that this process has only just imported is no edit.
+        imported_files = set(sources())
+        before, known = known, _times(folders, imported_files)
+        # A file that a worker has only just imported is no edit.
         changed = [file for file in before if known.get(file) != before[file]]
-        changed += [file for file in known.keys() - before.keys() if file.startswith(tuple(folders))]
+        changed += [file for file in known.keys() - before.keys() if file not in imported_files]
         if changed:
             for file in changed:  # Python would keep its bytecode after an edit in the same second and of equal size.
                 with contextlib.suppress(OSError):
@@ -39,15 +40,15 @@ def _watch(folders: set[str], known: dict[str, int]) -> None:
             os.kill(os.getpid(), signal.SIGUSR1)
 
 
-def _times(folders: set[str]) -> dict[str, int]:
+def _times(folders: set[str], sources: Iterable[str]) -> dict[str, int]:
     times = {}
-    for file in {*_imported(), *(file for folder in folders for file in _sources_in(folder))}:
+    for file in {*sources, *(file for folder in folders for file in _sources_in(folder))}:
         with contextlib.suppress(OSError):
             times[file] = os.stat(file).st_mtime_ns
     return times
 
 
-def _imported() -> Iterator[str]:
+def imported() -> Iterator[str]:
     """Yields this process's own modules, wherever they are, but no installed ones."""
     for module in sys.modules.copy().values():
         file = vars(module).get("__file__") if type(module) is type(sys) else None

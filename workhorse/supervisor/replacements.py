@@ -7,18 +7,23 @@ import threading
 import time
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from workhorse.model.errors import WorkhorseError
-from workhorse.ops.workers import Request
 from workhorse.supervisor.children import Child
 from workhorse.supervisor.fleet_database import FleetDatabase
 from workhorse.supervisor.main_loop import MainLoop
+
+if TYPE_CHECKING:
+    from workhorse.ops.workers import Request
 
 log = logging.getLogger("workhorse.supervisor")
 
 # Seconds
 GRACE = 30.0
 _LOOK_EVERY = 0.4
+_USUAL_EXIT = 1.0  # A retiring worker that is gone by then needs no look at the database.
 
 
 class Replacements:
@@ -31,12 +36,15 @@ class Replacements:
         self._look_at = 0.0
 
     def look(self, children: Sequence[Child]) -> None:
-        now, app = time.monotonic(), self._database.app
+        now = time.monotonic()
         if now < self._look_at or (self._thread and self._thread.is_alive()):
             return
         self._look_at = now + _LOOK_EVERY
-        is_asked = app is not None and app.workers.is_asked_by_file()
-        suspects = [child for child in children if is_asked or child.is_retiring or child.is_silent]
+        suspects = [
+            child
+            for child in children
+            if now - child.retired_at > _USUAL_EXIT or child.is_silent or _is_asked_by_file(child)
+        ]
         if not (suspects or self._replaced):
             return
         ended = {child: id for child, id in self._replaced.items() if child not in children}
@@ -57,10 +65,17 @@ class Replacements:
         except WorkhorseError as error:
             log.debug("cannot read which workers to replace: %s", error)
 
-    def _set_deadline(self, child: Child, request: Request) -> None:
+    def _set_deadline(self, child: Child, request: "Request") -> None:
         if child not in self._replaced:
             log.warning("%s: pid %s is replaced, as an operator has asked", child.seat, child.pid)
         self._replaced[child], child.is_replaced = request.worker_id, True
         timeout = child.ready.shutdown_timeout if child.ready else None
         grace = 0.0 if request.is_stuck else GRACE if timeout is None else min(timeout, GRACE)
         child.kill_at = min(time.monotonic() + grace, child.kill_at or float("inf"))
+
+
+def _is_asked_by_file(child: Child) -> bool:
+    """Whether a request waits beside a SQLite database, whose write lock a stuck worker may hold."""
+    with contextlib.suppress(OSError):
+        return bool(child.ready and (folder := child.ready.side_folder) and any(Path(folder).glob("*.replace")))
+    return False

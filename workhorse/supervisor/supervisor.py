@@ -7,18 +7,23 @@ import contextlib
 import logging
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from workhorse.supervisor.children import Assignment, Booted, BootFailed, Child, News, Polled, Program, Ready, Retiring
+import msgspec
+
+from workhorse.model.errors import Refused, WorkhorseError
+from workhorse.model.times import brief
+from workhorse.supervisor.children import Assignment, Booted, BootFailed, Child, News, Polled, Ready, Retiring
 from workhorse.supervisor.fleet_database import FleetDatabase
 from workhorse.supervisor.handover import Handover
 from workhorse.supervisor.main_loop import REOPEN_LOG, SOFT_RESTART, STOP, MainLoop
+from workhorse.supervisor.plan import Plan
 from workhorse.supervisor.replacements import Replacements
 from workhorse.supervisor.state_folder import ProcessState, ProcessStatus, Roster
 from workhorse.supervisor.state_lock import StateLock
-from workhorse.supervisor.worker_thread import Pulse, WorkerThread
 from workhorse.worker.programs.guard import GRACE
 
 log = logging.getLogger("workhorse.supervisor")
@@ -29,11 +34,18 @@ _STABLE_AFTER = 10.0  # A worker that lasted this long is replaced at once.
 _TIME_TO_LEAVE = 2 * GRACE  # A worker enforces shutdown_timeout itself, unless it hangs.
 
 
-@dataclass(frozen=True)
-class Plan:
-    program: Program
-    seats: dict[str, Assignment]
-    boot_timeout: float
+@dataclass
+class Pulse:
+    """When a worker last polled, and after how many seconds without a poll it counts as stalled."""
+
+    stalled_after: float = 0.0
+    polled_at: float | None = None
+
+    def trouble(self) -> str | None:
+        if self.polled_at is None:
+            return "has not polled yet"
+        gap = time.monotonic() - self.polled_at
+        return f"has not polled for {brief(gap)}" if gap > self.stalled_after else None
 
 
 @dataclass
@@ -58,18 +70,20 @@ class _Seat:
 
 
 class Supervisor:
-    """`make_plan` is called again at each soft restart."""
+    """It calls `make_plan` at each soft restart. Each worker gets `assignment`, with the options of its seat."""
 
     state_lock: StateLock | None = None  # A daemon has one, and publishes its processes through it.
-    predecessor: WorkerThread | None = None  # This process's own worker goes on until the fresh ones have booted.
 
-    def __init__(self, make_plan: Callable[[], Plan], loop: MainLoop, database: FleetDatabase) -> None:
-        self._make_plan, self._loop, self._database = make_plan, loop, database
-        self._plan = make_plan()
-        self._seats = {name: _Seat(name, assignment) for name, assignment in self._plan.seats.items()}
+    def __init__(self, plan: Plan, make_plan: Callable[[], Plan], assignment: Assignment, loop: MainLoop) -> None:
+        self._plan, self._make_plan, self._assignment, self._loop = plan, make_plan, assignment, loop
+        self._program = plan.setup.program
+        self._needs_first_boot = plan.setup.needs_first_boot
+        self.database = FleetDatabase(plan.setup.database)
+        self.sources: frozenset[str] = frozenset()  # With `--reload`, the files that its workers have imported.
+        self._seats = self._planned_seats()
         self._children: list[Child] = []  # It includes those that have left their seat.
         self._handover = Handover()
-        self._replacements = Replacements(database, loop)
+        self._replacements = Replacements(self.database, loop)
         self._was_clean, self._has_stopped = True, False
 
     def run(self) -> bool:
@@ -78,32 +92,47 @@ class Supervisor:
         loop.on_stop, loop.on_soft_restart = self._stop, self._soft_restart
         loop.on_reopen_log = lambda: self._signal_all(REOPEN_LOG)
         log.info("supervisor started: %s", ", ".join(self._seats))
+        loop.answer_waiting()
         while self._seats or self._children:
             if self.state_lock and self.state_lock.renew():
                 self._signal_all(REOPEN_LOG)  # The workers' logs and locks were in the deleted folder too.
             self._fill_seats()
+            self._collect_orphans()
             self._replacements.look(self._children)
             self._kill_overdue()
             self._publish()
             waits = (seat.start_at - time.monotonic() for seat in self._seats.values() if not seat.child)
             loop.step(min(waits, default=1))
         log.info("supervisor stopped")
-        self._database.wait_for_report()
+        self.database.wait_for_report()
         return self._was_clean
 
     def trouble(self) -> str | None:
         """Answers the health probe, in any thread. A seat stays healthy while its worker is quickly replaced."""
-        if self.predecessor and not self.predecessor.worker.stopping.is_set():
-            return self.predecessor.pulse.trouble()
         found = ((seat.name, seat.pulse.trouble()) for seat in list(self._seats.values()))
         return "; ".join(f"{name} {words}" for name, words in found if words) or None
+
+    def _planned_seats(self) -> dict[str, _Seat]:
+        return {
+            name: _Seat(name, msgspec.structs.replace(self._assignment, options=options))
+            for name, options in self._plan.seats.items()
+        }
+
+    def _collect_orphans(self) -> None:
+        """As the first process of a container, a supervisor inherits every orphan, and must collect those that end."""
+        if sys.platform == "linux":
+            with contextlib.suppress(ChildProcessError):
+                while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                    if any(child.pid == ended.si_pid for child in self._children):
+                        return  # A worker's status is for the thread that listens to it.
+                    os.waitpid(ended.si_pid, 0)
 
     def _fill_seats(self) -> None:
         for seat in list(self._seats.values()):
             if seat.child or time.monotonic() < seat.start_at or self._loop.is_stopping:
                 continue
             try:
-                seat.child = child = Child(self._plan.program, seat.name, seat.assignment, self._loop, self._hear)
+                seat.child = child = Child(self._program, seat.name, seat.assignment, self._loop, self._hear)
             except OSError as error:
                 self._boot_failed(seat, f"cannot start a process: {error}", None)
             else:
@@ -125,7 +154,7 @@ class Supervisor:
         seat = next((seat for seat in self._seats.values() if seat.child is child), None)
         child.heard_at = time.monotonic()
         if isinstance(news, Retiring | None):
-            child.is_retiring = True
+            child.retired_at = min(child.retired_at, child.heard_at)
             self._handover.forget(child)
         match news:
             case Booted():
@@ -133,7 +162,8 @@ class Supervisor:
             case Ready():
                 log.debug("%s: pid %s is ready", child.seat, child.pid)
                 child.ready, child.kill_at = news, None
-                self._database.learn_url(news.database)
+                self.database.learn_url(news.database)
+                self.sources |= frozenset(news.sources)
                 if self._loop.is_stopping:
                     self._set_deadline(child)
                 if seat:
@@ -171,10 +201,12 @@ class Supervisor:
             self._boot_failed(seat, child.error or child.ending(), child.pid)
 
     def _boot_failed(self, seat: _Seat, reason: str, pid: int | None) -> None:
+        if self._needs_first_boot and len(self._seats) == 1 and not self._children:
+            raise Refused(reason)
         seat.error = f"cannot boot: {reason}"
         self._give_up_or_retry(seat, seat.error)
         if not seat.assignment.drain:
-            self._database.report_boot_failure(seat.name, reason, pid)
+            self.database.report_boot_failure(seat.name, reason, pid)
 
     def _give_up_or_retry(self, seat: _Seat, what: str) -> None:
         if seat.assignment.drain:
@@ -194,7 +226,7 @@ class Supervisor:
     def _soft_restart(self) -> None:
         try:
             self._plan = self._make_plan()
-        except Exception as error:  # Even an import can fail, if a deploy has removed this process's release.
+        except (WorkhorseError, OSError, msgspec.ValidationError) as error:
             log.error("no soft restart, and the workers go on: %s", error)
             return
         log.info("soft restart: fresh workers start, and the old ones work on until those have booted")
@@ -203,25 +235,20 @@ class Supervisor:
                 self._handover.working.add(child)
             else:
                 child.send(SOFT_RESTART)
-        seats = {name: _Seat(name, assignment) for name, assignment in self._plan.seats.items()}
+        seats = self._planned_seats()
         for name in self._seats.keys() & seats.keys():
             seats[name].pulse = self._seats[name].pulse
         self._seats = seats
 
     def _booted(self, child: Child) -> None:
-        child.has_booted = True
+        child.has_booted, self._needs_first_boot = True, False
         placed = [seat.child for seat in self._seats.values()]
         if child not in placed:
             child.let_begin()  # It has been told to stop, and notices that once it goes on.
             return
-        is_last = all(one and one.has_booted for one in placed)
-        if is_last and self.predecessor:
-            self.predecessor.give_way()
-        self._handover.begin(child, is_last=is_last)
+        self._handover.begin(child, is_last=all(one and one.has_booted for one in placed))
 
     def _stop(self) -> None:
-        if self.predecessor:
-            self.predecessor.stop()
         if not self._has_stopped:
             log.info("stopping: the workers finish their jobs")
             self._seats, self._has_stopped = {}, True

@@ -6,10 +6,8 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from workhorse.model.text import counted
-from workhorse.model.times import brief
 from workhorse.supervisor.main_loop import MainLoop
 from workhorse.worker import leftovers
 from workhorse.worker.worker import Worker
@@ -21,26 +19,12 @@ _PULSE_EVERY = 0.2  # A busy worker polls far more often.
 _WAIT_FOR_A_FIRST_POLL = 5.0  # After TERM, a worker that hangs in connecting is given up. It holds no job yet.
 
 
-@dataclass
-class Pulse:
-    """When a worker last polled, and after how many seconds without a poll it counts as stalled."""
-
-    stalled_after: float = 0.0
-    polled_at: float | None = None
-
-    def trouble(self) -> str | None:
-        if self.polled_at is None:
-            return "has not polled yet"
-        gap = time.monotonic() - self.polled_at
-        return f"has not polled for {brief(gap)}" if gap > self.stalled_after else None
-
-
 class WorkerThread:
     """`on_pulse` is called after polls, in the poller's thread."""
 
     def __init__(self, worker: Worker, loop: MainLoop, on_pulse: Callable[[], None]) -> None:
         self.worker = worker
-        self.pulse = Pulse(2 * worker.settings.polling_interval + worker.settings.dead_after)
+        self._pulsed_at: float | None = None
         self._loop = loop
         self._on_pulse = on_pulse
         self._stop_asked_at: float | None = None
@@ -58,16 +42,11 @@ class WorkerThread:
         if jobs := self.worker.running_jobs:
             log.info("stopping: waiting for %s to finish", counted(len(jobs), "job"))
 
-    def give_way(self) -> None:
-        """Lets the running jobs finish, however long they take, and leaves the heartbeat file to a successor."""
-        self.worker.on_poll = lambda: None
-        self.worker.request_stop(patient=True)
-
     def join(self) -> bool:
         """Answers signals until the worker has ended. Returns False if `shutdown_timeout` or a fault ended it."""
         while self._outcome is None:
             asked_at = self._stop_asked_at
-            if self.pulse.polled_at is None and asked_at and time.monotonic() - asked_at > _WAIT_FOR_A_FIRST_POLL:
+            if self._pulsed_at is None and asked_at and time.monotonic() - asked_at > _WAIT_FOR_A_FIRST_POLL:
                 return True
             self._loop.step()
             self._retire_if_out_of_descriptors()
@@ -91,8 +70,8 @@ class WorkerThread:
 
     def _pulse(self) -> None:
         now = time.monotonic()
-        if self.pulse.polled_at is None or now - self.pulse.polled_at >= _PULSE_EVERY:
-            self.pulse.polled_at = now
+        if self._pulsed_at is None or now - self._pulsed_at >= _PULSE_EVERY:
+            self._pulsed_at = now
             self._on_pulse()
 
 

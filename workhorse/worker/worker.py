@@ -31,7 +31,6 @@ from workhorse.worker.lifespan import Lifespan
 from workhorse.worker.maintenance import Maintenance
 from workhorse.worker.periodic import Periodic, repeat
 from workhorse.worker.poller import Poller
-from workhorse.worker.programs import wrappers
 from workhorse.worker.reporter import Reporter
 from workhorse.worker.runners.command import GRACE
 from workhorse.worker.runners.process.runner import refuse_worker_in_child
@@ -81,6 +80,10 @@ class Worker:
     @property
     def running_jobs(self) -> list[Attempt]:
         return list(self._poller.running.values()) if self._poller else []
+
+    def presence(self) -> int | None:
+        """The descriptor of its presence lock, if it has one just now. Ask only once it has booted."""
+        return self._heartbeat.descriptor
 
     def start(self) -> Self:
         """Work in the background. The application's signals are left alone."""
@@ -313,8 +316,7 @@ class Worker:
         self._booted.set()
         try:
             self.on_boot()
-            with wrappers.kept(self._context, lambda: self._heartbeat.descriptor):
-                self._work(poller, until_idle)
+            self._work(poller, until_idle)
         except BaseException:
             self.stopping.set()
             log.exception("worker %s crashed, and stops", self._context.label)

@@ -66,7 +66,7 @@ def test_a_stopped_worker_keeps_its_job_until_a_reset_and_then_its_writes_roll_b
 def test_a_worker_stopped_at_a_jobs_commit_is_not_in_the_way_of_a_reset(shop):
     held = shop.work.options(queue="q").enqueue(writes=True)
     first = shop.start_worker(fault="stop in commit")
-    os.waitpid(first.pid, os.WUNTRACED)
+    first.wait_until_stopped()
     shop.app.jobs.reset(held.id, force=True)
     with shop.app.worker():
         wait_for_state(shop.app, held, "succeeded")
@@ -90,7 +90,7 @@ def stop_outside_a_transaction(shop, process):
         if connection.dialect.name == "sqlite":
             connection.exec_driver_sql("BEGIN IMMEDIATE")
         process.send_signal(signal.SIGSTOP)
-        os.waitpid(process.pid, os.WUNTRACED)
+        process.wait_until_stopped()
 
 
 @pytest.mark.parametrize("what", ["gil", "loop and pool"])

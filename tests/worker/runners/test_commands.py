@@ -199,7 +199,7 @@ def test_a_command_outlives_neither_worker_nor_guard_killed_together(app, url, p
     worker = project.start("run")
     (grandchild,) = processes(1)
     guard = guard_of(grandchild)
-    worker.send_signal(signal.SIGSTOP)
+    worker.workers()[0].suspend()
     guard.kill()
     worker.kill()
     wait_until(lambda: not is_running(grandchild))
@@ -248,8 +248,9 @@ def test_a_slow_command_never_runs_twice_at_once_also_across_kill_9(app, url, pr
         """,
     )
     write_config(project, url, f'[schedules.slow]\ncron = "{EVERY_SECOND}"\ncommand = "{sys.executable} slow.py; true"')
-    workers = {worker.pid: worker for worker in (project.start("run"), project.start("run"))}
+    supervisors = project.start("run"), project.start("run")
     wait_for_workers(app, 2)
+    workers = {worker.pid: supervisor for supervisor in supervisors for worker in supervisor.workers()}
     (first,) = processes(1)
     wait_until(lambda: "held back" in str(app.problems()))
     (job,) = runs(app, "slow")

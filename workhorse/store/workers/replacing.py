@@ -44,12 +44,6 @@ def asking_by_file(folder: Path | None, worker_id: int) -> Iterator[None]:
         yield
 
 
-def is_asked_by_file(folder: Path | None) -> bool:
-    with contextlib.suppress(OSError):
-        return folder is not None and any(folder.glob("*.replace"))
-    return False
-
-
 def _marker(folder: Path, worker_id: int) -> Path:
     return folder / f"{worker_id}.replace"
 

@@ -1,8 +1,8 @@
 """Runs one command, and sees to it that the command never outlives its worker.
 
 This is a program of its own. It leads a new session and has inherited the worker's presence lock, so
-nobody recovers the job before the command is gone. Its standard input is a socket to the worker, on which
-each line is JSON:
+nobody recovers the job before the command is gone. Its standard input is a line to the worker, with
+these messages:
 
     guard:  "ready"
     worker: the command: argv, cwd, env, the grace that applies once the worker is gone, and perhaps
@@ -19,12 +19,10 @@ hears of a stop on that line, so it gets no TERM, and what it has started ends w
 import contextlib
 import ctypes
 import fcntl
-import json
 import math
 import os
 import select
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -34,6 +32,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import psutil
+
+from workhorse.worker.programs.line import Line
 
 # Seconds from TERM to KILL after a timeout or a cancel.
 GRACE = 5.0
@@ -46,41 +46,6 @@ _UNUSUAL_DESCRIPTOR = 73
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 # This shell kills the command if guard and worker are killed together, as by a search for Python processes.
 _SENTINEL = 'trap "" HUP INT TERM; read group || exit; read dismissed || kill -s KILL -- "-$group"'
-
-
-class Channel:
-    """One end of the socket between a worker and its guard."""
-
-    def __init__(self, end: socket.socket) -> None:
-        self._socket = end
-        self._unread = b""
-        self.is_open = True
-
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
-    def send(self, message: object) -> None:
-        with contextlib.suppress(OSError):  # The other side has ended, as reading will show.
-            self._socket.sendall(json.dumps(message).encode() + b"\n")
-
-    def receive(self) -> Any:
-        """Waits for the next message. Returns None once the other side has ended."""
-        while self.is_open and not self.has_message:
-            self.read()
-        line, is_whole, self._unread = self._unread.partition(b"\n")
-        return json.loads(line) if is_whole else None
-
-    def read(self) -> None:
-        """Waits for more input, which need not be a whole message."""
-        try:
-            data = self._socket.recv(65_536)
-        except OSError:
-            data = b""
-        self._unread, self.is_open = self._unread + data, bool(data)
-
-    @property
-    def has_message(self) -> bool:
-        return b"\n" in self._unread
 
 
 def hurried_grace(dead_after: float) -> float:
@@ -109,7 +74,7 @@ def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
 
 
 class Guard:
-    def __init__(self, worker: Channel, request: dict[str, Any]) -> None:
+    def __init__(self, worker: Line, request: dict[str, Any]) -> None:
         self._worker = worker
         self._request = request
         self._kill_at = math.inf
@@ -265,14 +230,10 @@ def _signals_as_input(*numbers: int) -> int:
 def main() -> None:
     if sys.platform == "linux":  # Children that detach stay our descendants.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    worker = Channel(socket.socket(fileno=0))
+    worker = Line.inherited(0)
     worker.send("ready")
     if request := worker.receive():
         guard = Guard(worker, request)
         worker.send(guard.run())
         if request.get("epilogue"):
             worker.send(guard.report())
-
-
-if __name__ == "__main__":
-    main()

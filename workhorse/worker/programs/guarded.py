@@ -1,20 +1,20 @@
 """Starts a guard, and talks to it."""
 
 import codecs
-import contextlib
 import os
 import secrets
-import select
 import socket
 import subprocess
-import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Self
 
 import psutil
 
 from workhorse.db import forks
 from workhorse.worker.programs import guard, sweep
+from workhorse.worker.programs.line import Line, python_running
+from workhorse.worker.programs.line import readable as readable
 
 # This variable marks a command's children, so that those that detached are found after their guard was killed.
 MARK = "WORKHORSE_RUN_TOKEN"
@@ -42,11 +42,11 @@ class GuardProcess:
         self._end_of_output = ""
 
     def __enter__(self) -> Self:
-        ours, theirs = socket_pair()
+        ours, theirs = new_line()
         with theirs:
             try:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", guard.__file__],
+                    python_running("workhorse.worker.programs.guard"),
                     stdin=theirs.fileno(),
                     stdout=subprocess.PIPE if self._keep_output else None,
                     stderr=subprocess.STDOUT if self._keep_output else None,
@@ -56,15 +56,12 @@ class GuardProcess:
             except BaseException:
                 ours.close()
                 raise
-        self._socket, self._outputs = ours, [self._process.stdout.fileno()] if self._process.stdout else []
-        self.channel = guard.Channel(ours)
+        self.channel, self._outputs = ours, [self._process.stdout.fileno()] if self._process.stdout else []
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._process:
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
-            self._socket.close()
+            self.channel.close()
             if not self.has_begun:  # It has started nothing, and may hang.
                 self._process.kill()
 
@@ -93,7 +90,7 @@ class GuardProcess:
         """Reads the guard's last message, and the rest of the output."""
         self.return_code = self.channel.receive()
         if self.return_code is None:
-            sweep.sweep(self._is_orphan, grace=0)
+            sweep.sweep(partial(guard.find, self._is_orphan), grace=0)
         for _ in range(_READS_AFTER_THE_END):
             if not (readable(*self._outputs, within_ms=0) and self._read_output()):
                 break
@@ -114,17 +111,8 @@ class GuardProcess:
         return os.getsid(process.pid) == self._process.pid or process.environ().get(MARK) == self.mark
 
 
-def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """Returns this process's end of a new line, and the end for another process."""
-    ours, theirs = socket.socketpair()
-    for end in (ours, theirs):
-        end.setblocking(True)  # The application may have set a default timeout.
+def new_line() -> tuple[Line, socket.socket]:
+    """Returns a worker's end of a new line, and the socket for another process."""
+    ours, theirs = Line.pair()
     forks.keep_from_children(ours.fileno())  # A fork that kept it open would hide this worker's death.
     return ours, theirs
-
-
-def readable(*descriptors: int, within_ms: int) -> set[int]:
-    waiting = select.poll()
-    for descriptor in descriptors:
-        waiting.register(descriptor, select.POLLIN)
-    return {descriptor for descriptor, _ in waiting.poll(within_ms)}

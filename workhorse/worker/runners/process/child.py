@@ -4,8 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import socket
-import sys
 import tempfile
 import threading
 import time
@@ -15,12 +13,12 @@ from typing import Any
 import psutil
 
 from workhorse.worker.programs.guard import GRACE
-from workhorse.worker.programs.guarded import MARK, GuardProcess, readable, socket_pair
-from workhorse.worker.runners.process.line import DUMP_STACK, Line
+from workhorse.worker.programs.guarded import MARK, GuardProcess, new_line
+from workhorse.worker.programs.line import python_running, readable
+from workhorse.worker.runners.process.line import DUMP_STACK
 
 Frames = list[tuple[str, int, str]]
 
-_PROGRAM = "from workhorse.supervisor.job_process import main; main()"
 _LOOK_EVERY_MS = 50
 _WAIT_FOR_STACK = 0.3  # Seconds
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -38,14 +36,13 @@ class Child:
         with contextlib.ExitStack() as stack:
             # Python writes the child's stack here when it crashes, and on request.
             self._dump = stack.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
-            self._socket, theirs = socket_pair()
-            stack.enter_context(self._socket)
+            self.line, theirs = new_line()
+            stack.callback(self.line.close)
             with theirs:
                 descriptors = [theirs.fileno(), self._dump.fileno()]
                 self.guard = stack.enter_context(GuardProcess(presence, None, descriptors))
             self._resources = stack.pop_all()
-        self.line = Line(self._socket)
-        argv = [sys.executable, "-P", *["-O"] * sys.flags.optimize, "-c", _PROGRAM, *map(str, descriptors)]
+        argv = [*python_running("workhorse.supervisor.job_process"), *map(str, descriptors)]
         env = {**os.environ, MARK: self.guard.mark}
         self._request = {"argv": argv, "cwd": folder, "env": env, "grace": hurried_grace, "descriptors": descriptors}
 
@@ -79,8 +76,7 @@ class Child:
     def dismiss(self, grace: float = GRACE) -> None:
         """Lets the child run its hooks and leave. It is killed after `grace` seconds."""
         self._is_dismissed = True
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        self.line.hang_up()
         self.guard.channel.send(grace)
 
     def close(self) -> None:

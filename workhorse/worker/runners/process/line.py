@@ -1,4 +1,4 @@
-"""The line between a worker and a child. Each message is a JSON list, whose first item says what it is.
+"""What a worker and a child tell each other on their line. Each message is a list, whose first item says what it is.
 
     worker: "recipe"
     child:  "ready" with the jobs that it has, or "unfit" with the reason
@@ -10,22 +10,9 @@ The child leaves when the worker closes its end.
 """
 
 import signal
-import socket
-import threading
 
-from workhorse.worker.programs.guard import Channel
+from workhorse.worker.programs.line import Line as Line
 
 # Programs seldom use these two signals, and both are harmless without a handler.
 INTERRUPT = signal.SIGURG
 DUMP_STACK = signal.SIGWINCH
-
-
-class Line(Channel):
-    def __init__(self, end: socket.socket) -> None:
-        super().__init__(end)
-        self._sending = threading.RLock()  # A signal handler may log while its thread sends.
-
-    def say(self, *message: object) -> None:
-        """Any thread may call this."""
-        with self._sending:
-            self.send(message)

@@ -10,14 +10,15 @@ from typing import Any
 
 from workhorse.worker import job_logs
 from workhorse.worker.attempt import Attempt, running
+from workhorse.worker.log_records import message_of, traceback_of
 from workhorse.worker.log_tap import Passage
 
 
 def describe(passage: Passage) -> dict[str, Any]:
     record = passage.record
     fields = {str(name): _plain(value) for name, value in vars(record).items()}
-    fields |= {"msg": job_logs.message_of(record), "args": None, "exc_info": None, "stack_info": None}
-    fields["exc_text"] = job_logs.traceback_of(record) or None
+    fields |= {"msg": message_of(record), "args": None, "exc_info": None, "stack_info": None}
+    fields["exc_text"] = traceback_of(record) or None
     return {
         "fields": fields,
         "handlers": [_kind(handler) for handler in passage.handlers],
