@@ -1,27 +1,18 @@
 """Writes an application's schedules and queue rules to the database, and keeps them there."""
 
-import socket
-import sys
 from collections.abc import Collection
 
 import msgspec
-import psutil
 
-from workhorse.db.connection import Connection
 from workhorse.db.dialects.base import LOCK_WAIT
 from workhorse.model.registry import Registry
 from workhorse.model.settings import MAX_POOL_SIZE, WorkerSettings
-from workhorse.model.times import SECOND
 from workhorse.store.migrations import steps
 from workhorse.store.queues import queue_settings
-from workhorse.store.schedules import boots, retirement, schedule_rows
-from workhorse.store.workers.host_threads import boot_id
 from workhorse.store.workers.worker_rows import Profile
-from workhorse.worker import recorder
+from workhorse.worker import declared_schedules, recorder
 from workhorse.worker.checksums import code_of
 from workhorse.worker.context import Context
-from workhorse.worker.heartbeat import BEAT_EVERY
-from workhorse.worker.periodic import Periodic
 
 DEFAULT_POOL_SIZE = 10
 _START_PATIENCE = 300
@@ -43,7 +34,7 @@ class Declarations:
     @property
     def profile(self) -> Profile:
         profile, jobs = _profile(self._declared, self._context.settings), self._declared.jobs
-        # Other workers get the jobs that it can start no process for. With no other, they show as unserved.
+        # Once its files have changed, it can start no process for a job. It leaves such jobs to other workers.
         given_up = {name for name, job in jobs.items() if job.in_process and self._has_old_code}
         return msgspec.structs.replace(profile, job_names=profile.job_names - given_up, parameters=self._parameters)
 
@@ -59,7 +50,7 @@ class Declarations:
     def refresh(self) -> Profile | None:
         """Writes what was declared since the last call, and returns the new profile. None if nothing was.
 
-        If it raises, the next call tries again. Call it from the thread that runs the `tasks`.
+        If it raises, the next call tries again. Call it from the thread that calls `uphold_rules`.
         """
         has_old_code = self._context.has_old_code
         if self._context.registry.version == self._declared.version and has_old_code == self._has_old_code:
@@ -72,31 +63,11 @@ class Declarations:
         self._declared, self._has_old_code = declared, has_old_code
         return self.profile
 
-    def tasks(self) -> list[Periodic]:
-        beat_every = self._context.settings.dead_after * BEAT_EVERY
-        renew_every = schedule_rows.RENEW_EVERY / SECOND
-        return [
-            Periodic("renewal", self._renew, renew_every, first_in=renew_every),
-            Periodic("queue rules", self._uphold_rules, beat_every, first_in=beat_every),
-        ]
-
-    def _renew(self) -> None:
-        self._context.store.write(self._declare_schedules, self._declared, ())
+    def renew_schedules(self) -> None:
+        self._context.store.write(declared_schedules.write, self._declared, (), self._rewrite)
 
     def _write_schedules(self, declared: Registry, new_keys: Collection[str], patience: float) -> None:
-        self._context.store.write(lambda conn: self._declare_schedules(conn, declared, new_keys), patience=patience)
-
-    def _declare_schedules(self, conn: Connection, declared: Registry, new_keys: Collection[str]) -> None:
-        """Writes the schedules with `new_keys`, or with none renews all. Either way, it settles which are ours."""
-        ours = {key: declared.schedules[key] for key in new_keys or declared.schedules}
-        schedule_rows.declare(conn, ours, rewrite=self._rewrite and bool(new_keys))
-        retirement.note_owner(conn, declared.application(), declared.schedules)
-        if self._rewrite:
-            retirement.note_removed(conn, declared.application(), declared.schedules)
-        for key in sorted(key for key in new_keys if ours[key].is_at_boot):
-            command, local_name = declared.commands.get(ours[key].job), declared.local_names.get(ours[key].job)
-            if command is None or command.runs_here():
-                boots.fire(conn, key, socket.gethostname(), _this_boot(), local_name)
+        self._context.store.write(declared_schedules.write, declared, new_keys, self._rewrite, patience=patience)
 
     def _write_rules(self, declared: Registry, patience: float) -> None:
         rules = (declared.queue_rules, declared.application().job_names)
@@ -105,19 +76,14 @@ class Declarations:
             patience=patience,
         )
 
-    def _uphold_rules(self) -> None:
-        """In a deploy, the last worker to start need not be the last to stay."""
+    def uphold_rules(self) -> None:
+        """Puts our rules back if a worker has replaced them and then stopped, as an old one may during a deploy."""
         declared = self._declared
         if (declared.queue_rules or self._unwanted_rules) and not self._stopping.is_set():
             rules = (declared.queue_rules, declared.application(), self._unwanted_rules)
             self._unwanted_rules = self._context.store.write(
                 lambda conn: queue_settings.uphold(conn, *rules, rewrite=self._rewrite), patience=0
             )
-
-
-def _this_boot() -> str:
-    """Linux has an id for it. The time of the boot would not do there, since it moves when the clock is set."""
-    return boot_id() if sys.platform == "linux" else str(psutil.boot_time())
 
 
 def _profile(registry: Registry, settings: WorkerSettings) -> Profile:

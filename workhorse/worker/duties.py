@@ -11,17 +11,22 @@ from dataclasses import dataclass
 from functools import partial
 
 from workhorse.db.dialects.base import LOCK_WAIT
+from workhorse.model.times import SECOND
 from workhorse.store.batches import batch_rows
 from workhorse.store.monitoring import leases
 from workhorse.store.queues.sweep import Sweep
+from workhorse.store.schedules import schedule_rows
+from workhorse.store.workers import stacks
 from workhorse.worker import live_notes
 from workhorse.worker.attempt import Attempt
 from workhorse.worker.context import Context
-from workhorse.worker.heartbeat import Heartbeat
+from workhorse.worker.declarations import Declarations
+from workhorse.worker.heartbeat import BEAT_EVERY, Heartbeat
 from workhorse.worker.periodic import Periodic
 from workhorse.worker.recorder import Recorder
 from workhorse.worker.reporter import Reporter
 from workhorse.worker.rescue import Rescue
+from workhorse.worker.sampler import SAMPLE_EVERY, Sampler
 
 _LEASE = "tidying_lease"  # Version 0.2 tidies under this name, so during a deploy only one version does.
 # Seconds
@@ -44,18 +49,28 @@ class Duty:
 
 class Duties:
     def __init__(
-        self, context: Context, heartbeat: Heartbeat, running: Mapping[tuple[int, int], Attempt], reporter: Reporter
+        self,
+        context: Context,
+        heartbeat: Heartbeat,
+        running: Mapping[tuple[int, int], Attempt],
+        reporter: Reporter,
+        declarations: Declarations,
+        adopt_declarations: Callable[[], None],
     ) -> None:
         store, dead_after = context.store, context.settings.dead_after
         self._store, self._token, self._is_leader = store, heartbeat.me.token, False
         self.rescue = rescue = Rescue(context, heartbeat, reporter)
-        recorder = Recorder(context, self._token, reporter.tallying)
+        recorder, sampler = Recorder(context, self._token, reporter.tallying), Sampler(context, running)
         prune_batches = partial(store.write, batch_rows.prune_empty, patience=LOCK_WAIT)
         self._list = [
+            Duty("stacks", sampler.sample, SAMPLE_EVERY, first_in=0, at_stop=sampler.close, thread="stacks"),
             Duty("recovery", rescue.take_jobs_back, dead_after / 10, first_in=0),
             Duty("notes", partial(live_notes.trade, store, running), 0.5, first_in=0),
             Duty("counts", recorder.write_counts, 2, first_in=1, at_stop=recorder.write_counts),
             Duty("signs of life", recorder.note_life, dead_after / 2, at_stop=recorder.note_life),
+            Duty("new declarations", adopt_declarations, dead_after / 20, first_in=0),
+            Duty("renewal", declarations.renew_schedules, schedule_rows.RENEW_EVERY / SECOND),
+            Duty("queue rules", declarations.uphold_rules, dead_after * BEAT_EVERY),
             Duty("election", self._elect, _ELECT_EVERY, first_in=1, at_stop=self._elect),
             Duty("depth", recorder.note_depth, 30, first_in=1, leader_only=True),
             # A worker that only drains may never live long enough for these two, so it does them as it stops.
@@ -64,6 +79,7 @@ class Duties:
             Duty("forgotten queues", Sweep(store).nudge_forgotten, _TIDY_EVERY, leader_only=True),
             Duty("dead workers", rescue.forget_long_dead, _TIDY_EVERY, leader_only=True),
             Duty("empty batches", prune_batches, _TIDY_EVERY, leader_only=True),
+            Duty("old stacks", partial(stacks.sweep, store), 2 * _TIDY_EVERY, leader_only=True),
         ]
 
     def by_thread(self) -> list[list[Periodic]]:

@@ -14,15 +14,13 @@ from workhorse.worker import job_locks
 from workhorse.worker.attempt import Attempt
 from workhorse.worker.context import Context
 from workhorse.worker.frames import Snapshot
-from workhorse.worker.periodic import Periodic
 
 _MOST_UNASKED = 50  # In one round, however many jobs run.
 # Seconds
-_ROUND_EVERY = 0.5
+SAMPLE_EVERY = 0.5
 _LONG_JOB = 3.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 10.0  # Between two looks at one job. The pause grows with its age.
 _HEAD_START = 30.0  # A job with a queue or a connection can hold up others, so it is looked at first.
-_SWEEP_EVERY = 120.0
 
 
 @dataclass
@@ -39,18 +37,14 @@ class Sampler:
         self._long_job = min(_LONG_JOB, context.settings.dead_after / 2)
         self._written: dict[Key, _Written] = {}
 
-    def tasks(self) -> list[Periodic]:
-        sweep = Periodic("old stacks", lambda: stacks.sweep(self._store), _SWEEP_EVERY, first_in=_SWEEP_EVERY)
-        return [Periodic("stacks", self._round, _ROUND_EVERY), sweep]
-
     def close(self) -> None:
         with contextlib.suppress(DatabaseError, OSError):
             self._forget(list(self._written))
 
-    def _round(self) -> None:
+    def sample(self) -> None:
         now, running = time.monotonic(), [one for one in list(self._running.values()) if one.outcome is None]
-        # A worker whose jobs are all quick sends nothing.
-        attempts = {_key(one): one for one in running if now - one.began_at > _ROUND_EVERY / 2}
+        # Jobs that have just begun are left out, so a worker whose jobs are all quick sends no query.
+        attempts = {_key(one): one for one in running if now - one.began_at > SAMPLE_EVERY / 2}
         self._forget([key for key in self._written if key not in attempts])
         if not attempts:
             return
@@ -89,7 +83,7 @@ def _key(attempt: Attempt) -> Key:
 
 
 def _sampled(asked: list[Attempt], unasked: list[Attempt]) -> dict[Attempt, Sample]:
-    """A job's own process may be slow to answer, so the unasked get only what is left of half a round."""
-    snapshot, until = Snapshot(), time.monotonic() + _ROUND_EVERY / 2
+    """A job's own process may be slow to answer, so those that nobody asked about get half a round at most."""
+    snapshot, until = Snapshot(), time.monotonic() + SAMPLE_EVERY / 2
     in_time = takewhile(lambda _: time.monotonic() < until, unasked)
     return {attempt: snapshot.sample(attempt) for attempt in chain(asked, in_time)}

@@ -23,18 +23,17 @@ from workhorse.worker.callbacks import Callbacks
 from workhorse.worker.context import Context
 from workhorse.worker.declarations import Declarations
 from workhorse.worker.dispatching import Dispatching
+from workhorse.worker.duties import Duties
 from workhorse.worker.green import refuse_green_threads
 from workhorse.worker.health import Health
 from workhorse.worker.heartbeat import BEAT_EVERY, Heartbeat
 from workhorse.worker.job_loop import wait_aside
 from workhorse.worker.lifespan import Lifespan
-from workhorse.worker.maintenance import Maintenance
 from workhorse.worker.periodic import Periodic, repeat
 from workhorse.worker.poller import Poller
 from workhorse.worker.reporter import Reporter
 from workhorse.worker.runners.command import GRACE
 from workhorse.worker.runners.process.runner import refuse_worker_in_child
-from workhorse.worker.sampler import Sampler
 from workhorse.worker.signals import stopped_by_signals
 from workhorse.worker.watchdog import TICK, Watchdog
 
@@ -222,14 +221,12 @@ class Worker:
         )
         if until_idle:
             poller.scheduler.fire_only_what_is_due_now()
-        maintenance = Maintenance(context, self._heartbeat, poller.running, reporter)
+        adopt = partial(self._adopt_declarations, poller)
+        duties = Duties(context, self._heartbeat, poller.running, reporter, self._declarations, adopt)
         beat_every = dead_after * BEAT_EVERY
-        adopting = Periodic("new declarations", partial(self._adopt_declarations, poller), dead_after / 20)
-        sampler = Sampler(context, poller.running)
         tasks_by_thread = [
             [Periodic("watchdog", Watchdog(poller, self._heartbeat, context).look, TICK)],
-            [*maintenance.tasks(), *self._declarations.tasks(), adopting],
-            sampler.tasks(),
+            *duties.by_thread(),
             # The first look waits, because what has waited for a worker is about to be done.
             [Periodic("alerts", self._announce_problems, beat_every, first_in=beat_every)],
         ]
@@ -246,16 +243,15 @@ class Worker:
         beating = repeat([Periodic("heartbeat", partial(self._beat, poller), beat_every)], reporter, gone)
         context.hub.join(poller.wake, context.callbacks.engine_error)
         try:
-            poller.run((lambda: not maintenance.awaits_recovery()) if until_idle else None)
+            poller.run((lambda: not duties.rescue.awaits_recovery()) if until_idle else None)
         finally:
             context.hub.leave(poller.wake)
             finishing.set()
             for thread in threads:
                 thread.join(GRACE)
-            sampler.close()
             with contextlib.suppress(DatabaseError):  # It still beats meanwhile, or it would find itself stalled.
                 poller.scheduler.tally()
-                maintenance.write_counts()
+                duties.finish()
                 if until_idle:
                     self._announce_problems()
                     if dispatcher:

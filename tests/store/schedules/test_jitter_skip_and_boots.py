@@ -42,7 +42,7 @@ def test_an_occurrence_that_finds_a_run_in_its_way_is_dropped_and_is_no_problem(
 def test_reboot_runs_once_for_each_boot_on_the_host_that_booted(app, url, monkeypatch):
     def start(host, boot, **options):
         monkeypatch.setattr(socket, "gethostname", lambda: host)
-        monkeypatch.setattr("workhorse.worker.declarations._this_boot", lambda: boot)
+        monkeypatch.setattr("workhorse.worker.declared_schedules._this_boot", lambda: boot)
         there = Workhorse(url)
         there.command("up", ["true"], cron="@reboot")
         there.command("elsewhere", ["true"], cron="@reboot", host="c")
