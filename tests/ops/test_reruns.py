@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from tests.support.exchanges import ByHand
 from tests.support.waiting import wait_until
 from workhorse import InvalidInput, Refused, current_job
 
@@ -76,3 +77,37 @@ def test_a_refused_rerun_changes_nothing(app, operator, post):
     moved = app.jobs.rerun(twin.id, {"at": "2027-01-01T00:00:00Z", "tenant": "acme"}, queue="-")
     app.worker().drain()
     assert moved.queue is None and str(post.calls[0][0]) == "UTC"
+
+
+def test_a_rerun_takes_the_place_of_a_member_and_of_then(app):
+    totals = []
+    part = app.job(lambda n: 10 // n, name="part", result=True)
+    total = app.job(lambda by: totals.append(sum(app.batches.results(current_job().batch.id)) // by), name="total")
+    with app.batch(then=total.call(0)) as batch:
+        good, bad = part.enqueue(10), part.enqueue(0)
+    app.worker().drain()
+    app.jobs.rerun(good.id, {"n": 5})
+    mended = app.jobs.rerun(bad.id, {"n": 1})
+    assert app.batches.get(batch.id).state == "running"
+    app.worker().drain()
+    for verb in (app.jobs.reset, app.jobs.rerun):
+        with pytest.raises(Refused, match=f"job {mended.id}, has taken its place in batch"):
+            verb(bad.id)
+    then = app.jobs.rerun(app.batches.get(batch.id).then_id, {"by": 1})
+    app.worker().drain()
+    ended = app.batches.get(batch.id)
+    assert totals == [12] and (ended.total, ended.succeeded, ended.then_id) == (2, 2, then.id)
+
+
+def test_a_rerun_keeps_its_debounce_key(app):
+    debounced, by_hand = (
+        app.job(lambda n: None, name="work").options(debounce_key="k"),
+        ByHand(app.jobs._store, ["work"]),
+    )
+    old = app.jobs.cancel(debounced.enqueue(1).id)
+    running = debounced.enqueue(2)
+    with pytest.raises(Refused, match=f"job {running.id} has its debounce key"):
+        app.jobs.rerun(old.id)
+    assert app.jobs.get(running.id).arguments == {"n": 2} and by_hand.poll(1).claims
+    new = app.jobs.rerun(old.id)
+    assert not by_hand.poll(1).claims and new.waits_for == running.id and debounced.enqueue(3).id == new.id

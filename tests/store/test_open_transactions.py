@@ -9,6 +9,9 @@ from tests.support.exchanges import ByHand
 from workhorse import JobFilter
 from workhorse.db.database import Database
 from workhorse.model.attempts import Notes, Outcome
+from workhorse.model.times import SECOND
+from workhorse.store import exchange
+from workhorse.store.jobs import survey, time_travel, timers
 from workhorse.transactions.job_transaction import JobTransaction
 
 pytestmark = pytest.mark.databases("mariadb", "postgres", "external")
@@ -55,3 +58,57 @@ def test_no_statement_waits_for_an_uncommitted_enqueue(app, monkeypatch, count):
         for verb, states in [("fail", "started"), ("cancel", "waiting"), ("reset", "finished"), ("delete", "waiting")]:
             assert app.jobs.apply(verb, JobFilter.parse(f"state:{states}")).changed
         assert app.jobs.count() == 0
+
+
+# How the jobs that an open transaction has changed stand in the way, by their options.
+IN_THE_WAY = {
+    "falling due": lambda n: {"delay": 10},
+    "ready and urgent": lambda n: {"priority": -1 - n % 2},
+    "in one queue": lambda n: {"queue": "theirs", "priority": -1},
+    "in many queues": lambda n: {"queue": f"theirs {n}", "priority": -1},
+}
+
+
+@pytest.mark.parametrize("key", ["debounce_key", "unique_key"])
+@pytest.mark.parametrize("way", IN_THE_WAY)
+def test_any_number_of_twins_that_an_open_transaction_has_changed_hold_up_no_other_job(app, monkeypatch, key, way):
+    for module, page in ((timers, "BATCH"), (exchange, "_NUDGES_PER_EXCHANGE"), (survey, "_FRONT")):
+        monkeypatch.setattr(module, page, 5)
+    monkeypatch.setattr(Database, "translated", lambda _, error: AssertionError(error))
+    work, store = app.job(lambda: None, name="work"), app.jobs._store
+    by_hand = ByHand(store, ["work"])
+
+    def touch(session, **more):
+        options = ({key: str(n), "expires_after": 600, "session": session} | IN_THE_WAY[way](n) for n in range(12))
+        return {work.options(**one | more).enqueue().id for one in options}
+
+    def run_all():
+        ran, claims = set(), []
+        for _ in range(16):
+            claims = by_hand.poll(20, [Outcome(one, "succeeded") for one in claims]).claims
+            ran |= {one.id for one in claims}
+        return ran
+
+    twins = touch(None)
+    others = [{}, {"queue": "mail"}, {"delay": 40}, {"delay": 40, "debounce_key": "free"}]
+    others = {work.options(**options).enqueue().id for options in others}
+    store.write(time_travel.skip, 45 * SECOND)
+    with app.engine.connect() as caller:
+        assert touch(caller, expires_after=None) == twins
+        assert run_all() == others
+        caller.commit()
+    assert run_all() == twins
+
+
+def test_nor_do_they_keep_other_jobs_from_expiring(app, monkeypatch):
+    monkeypatch.setattr(timers, "BATCH", 5)
+    work, by_hand = app.job(lambda: None, name="work"), ByHand(app.jobs._store, ["work"])
+    for n in range(6):
+        work.options(debounce_key=str(n), expires_at=LONG_AGO).enqueue()
+    other = work.options(expires_at=LONG_AGO.replace(year=2021)).enqueue()
+    with app.engine.connect() as caller:
+        for n in range(6):
+            work.options(debounce_key=str(n), session=caller).enqueue()
+        assert by_hand.poll(0).expired == [other.id]
+        caller.commit()
+    assert len(by_hand.poll(10).claims) == 6

@@ -1,10 +1,12 @@
 """The tour's part for snoozes, overrides, rates, debounce keys and batches."""
 
+from unittest.mock import patch
+
 from tests.support.exchanges import ByHand
-from workhorse.model.attempts import Outcome
+from workhorse.model.attempts import Notes, Outcome
 from workhorse.model.options import JobOptions
 from workhorse.store.batches import batch_rows
-from workhorse.store.jobs import history, job_queries, time_travel
+from workhorse.store.jobs import debouncing, history, job_queries, survey, time_travel, timers
 from workhorse.store.jobs.enqueue import NewJob, NewJobsWithMeta
 from workhorse.store.queues import budgets
 
@@ -14,7 +16,7 @@ HOUR = 3_600_000_000
 def use_limits(tour):
     app, store = tour.app, tour.store
     job = app.job(lambda: None, name="limited")
-    for part in (_hold, _keep_a_rate, _debounce, _hand_a_key_over, _fill_batches):
+    for part in (_hold, _keep_a_rate, _debounce, _hand_a_key_over, _extend_deadlines, _fill_batches):
         part(app, store, job, ByHand(store, ["limited"]))
     assert store.write(lambda conn: NewJobsWithMeta("limited", JobOptions(), ["{}", None]).insert(conn, ["{}"] * 2))
 
@@ -67,6 +69,23 @@ def _hand_a_key_over(app, store, job, by_hand):
     app.jobs.delete(successor.id), app.jobs.delete(first.id)
 
 
+def _extend_deadlines(app, store, job, by_hand):
+    far = app.reports.now().replace(year=2100, day=1)
+    for key in ("unique_key", "debounce_key"):
+        for times in ({"expires_after": 60}, {"expires_after": 90, "delay": 1}, {"expires_at": far}, {}):
+            job.options(**{key: "lasting"}, **times).enqueue()
+    assert store.read(debouncing.holder, "limited", "lasting")
+    job.options(queue="less urgent", priority=1).enqueue(), job.options(debounce_key="due", delay=1).enqueue()
+    assert store.write(timers._first_free_shared, "due", 2**62)
+    with patch.object(survey, "_FRONT", 1):  # It looks past each first job, as if that were locked.
+        by_hand.poll(0)
+        store.read(by_hand.claimer.surveyor.survey, range(2**62))
+    store.write(time_travel.skip, HOUR)
+    claims = by_hand.poll(9).claims
+    _succeed(by_hand, claims)
+    by_hand.poll(0, [Outcome(one, "succeeded", notes=Notes("a line"), committed=True) for one in claims])
+
+
 def _fill_batches(app, store, job, by_hand):
     with app.batch(then=job.call(), description="all") as batch:
         job.enqueue()
@@ -75,6 +94,7 @@ def _fill_batches(app, store, job, by_hand):
     _succeed(by_hand, by_hand.poll(1).claims)
     store.write(batch_rows.end_if_complete, store.read(batch_rows.complete))
     assert app.batches.get(batch.id).results() and store.read(batch_rows.in_use, [batch.id])
+    app.jobs.delete(app.jobs.rerun(app.batches.get(batch.id).then_id).rerun_of)
     app.batches.cancel(batch.id)
     for id in (app.batches.get(batch.id).then_id, *(one.id for one in app.jobs.list(batch=batch.id))):
         app.jobs.delete(id)

@@ -40,11 +40,12 @@ def test_an_outage_ends_nothing_and_suspends_only_what_could_overlap(shop, proxy
     assert [wait_for_state(shop.app, job, "succeeded").claim for job in (free, queued, command)] == [1, 1, 1]
 
 
-def test_an_outage_right_after_a_beat_suspends_too(app, url, proxy, monkeypatch, caplog):
+@pytest.mark.parametrize("option", ["queue", "debounce_key"])
+def test_an_outage_right_after_a_beat_suspends_too(app, url, proxy, monkeypatch, caplog, option):
     may_look, has_begun, may_end, look = threading.Event(), threading.Event(), threading.Event(), Watchdog.look
     monkeypatch.setattr(Watchdog, "look", lambda self: may_look.is_set() and look(self))
     with contextlib.closing(Workhorse(proxy.url_for(url), dead_after=2)) as far:
-        far.job(lambda: (has_begun.set(), may_end.wait(60)), name="work", queue="q").enqueue()
+        far.job(lambda: (has_begun.set(), may_end.wait(60)), name="work").options(**{option: "q"}).enqueue()
         with far.worker() as worker:
             try:
                 assert has_begun.wait(30)

@@ -4,6 +4,7 @@ import traceback
 
 import msgspec
 
+from workhorse.model.carried import EXCLUSIVE
 from workhorse.model.text import MAX_NAME, MAX_SUMMARY, storable, without_passwords
 from workhorse.model.tracebacks import from_the_job_on
 
@@ -11,7 +12,8 @@ from workhorse.model.tracebacks import from_the_job_on
 class Claim(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A job that a worker now owns.
 
-    The fields are filled by position, from `claim_columns` in store/jobs/claim.py.
+    `claim_columns` in store/jobs/claim.py fills each field from the job's column of that name, except `number` and
+    `waited`. The first two fields give the order in which jobs start.
     """
 
     priority: int
@@ -25,6 +27,8 @@ class Claim(msgspec.Struct, frozen=True, array_like=True, gc=False):
     max_lateness: int | None
     retries: int
     unique_key: str | None
+    debounce_key: str | None
+    schedule: str | None
     occurrence: int | None
     batch_id: int | None
     meta: str | bytes | None
@@ -37,6 +41,11 @@ class Claim(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @property
     def has_retries_left(self) -> bool:
         return self.attempt <= self.retries
+
+    @property
+    def exclusive(self) -> set[str]:
+        """The names of those of its options that keep other jobs from running beside it."""
+        return {name for name in EXCLUSIVE if getattr(self, name) is not None}
 
     @property
     def key(self) -> tuple[int, int]:

@@ -165,7 +165,7 @@ class Place(NamedTuple):
     queue: str
     lane: str
     claim: int
-    debounce_key: str | None
+    is_shared: int  # Whether an application's transaction may have it locked.
 
 
 def holders(rule: QueueRule, places: Iterable[Place]) -> list[Place]:

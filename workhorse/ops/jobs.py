@@ -119,6 +119,7 @@ class Jobs(Operations):
     ) -> Job:
         """Runs a job again as a new one, which it returns. The old one is cancelled, unless it has succeeded.
 
+        The new one has all the options of the old, and takes its place in a batch.
         `arguments` holds JSON values for those that change; a masked value stays as it is. The queue "-" is none.
         """
         id: Any = getattr(job, "id", job)
@@ -127,6 +128,7 @@ class Jobs(Operations):
 
         def act(conn: Connection) -> Job:
             before, actor = _get(conn, id), current_actor()
+            reruns.lock_key(conn, before)
             _lock_as_shown(conn, job)
             stored, changed = edits.edited(job_queries.stored_arguments(conn, id) or "", changes)
             if definition := self._definitions.get(before.name):

@@ -244,6 +244,8 @@ class Exchange:
         unsettled = deferred | settled.busy
         done = [id for id, queue in noted.items() if queue not in unsettled]
         nudges.remove(conn, done)
+        if len(noted) == _NUDGES_PER_EXCHANGE:
+            nudges.send_to_the_back(conn, {id: queue for id, queue in noted.items() if queue in settled.kept_waiting})
         # What we changed needs a nudge of its own, since whoever is settling the queue may remove the one we saw.
         nudges.add(conn, unsettled & round.changed)
         self._claimer.offer(settled.ready)
@@ -354,6 +356,6 @@ def _succeed_and_take(sql: Dialect, shape: Shape, with_nudges: bool, is_level_kn
         # The statement's own guard cannot see the nudges that it adds.
         conditions = [select(func.min(added[0].c.priority)).scalar_subquery() >= number("level")]
     if with_results:
-        added.append(results.insert_listed(sql).cte("returned"))
+        added.append(results.insert_listed(sql, select(done.c.id)).cte("returned"))
     taken = claim.take(sql, shape, *conditions).cte("taken")
     return select(count, taken).select_from(count.outerjoin(taken, true())).add_cte(*added)

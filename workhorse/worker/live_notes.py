@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 
 from workhorse.db.database import Database
-from workhorse.db.dialects.base import LOCK_WAIT
 from workhorse.model.errors import JobCancelled
-from workhorse.model.states import SNOOZED
 from workhorse.store.jobs import history
 from workhorse.worker.attempt import Attempt
 
@@ -28,7 +26,3 @@ def _write_news(store: Database, attempts: list[Attempt]) -> None:
             for attempt in attempts:
                 attempt.has_news = True
             raise
-    for attempt in attempts:
-        # A snooze leaves no history. If one ended the attempt meanwhile, these notes would stay behind.
-        if attempt.outcome and attempt.outcome.state == SNOOZED:
-            store.write(history.forget, attempt.claim, patience=LOCK_WAIT)

@@ -47,12 +47,10 @@ class Watchdog:
     def _could_overlap(self, attempt: Attempt) -> bool:
         """Whether another worker, having taken the job for lost, could start it again or start one beside it."""
         claim = attempt.claim
-        if claim.queue is not None or claim.unique_key is not None or claim.has_retries_left:
-            return True
-        if claim.occurrence is None:
-            return False
-        schedules = [one for one in list(self._context.registry.schedules.values()) if one.job == claim.name]
-        return not schedules or any(one.runs_alone for one in schedules)
+        exclusive, schedule = claim.exclusive, self._context.registry.schedules.get(claim.schedule or "")
+        if schedule and not schedule.runs_alone:
+            exclusive.remove("schedule")
+        return bool(exclusive) or claim.has_retries_left
 
     def _is_out_of_touch(self) -> bool:
         heartbeat, settings = self._heartbeat, self._context.settings

@@ -37,6 +37,7 @@ SENDERS = {"rows", "run", "insert", "execute", "executemany", "exec_driver_sql",
 NOT_FOR_ORACLE = {
     *("Postgres", "MySQL", "upgrade_in_transaction"),
     *("claim.take", "conn.rows((take,", "conn.rows((_lock_first, shape)"),  # Oracle reads ids, then locks them.
+    *("_lock_first_shared", "conn.rows((_lock_first_shared,"),
     *("_in_one_statement", "_succeed_and_take", "_insert_with_nudge", "insert_listed", "succeed_template"),
     *("_insert_many", "conn.rows((_insert_many,", "_endings", "conn.run((_endings,"),
     *("conn.run((insert_for_next_jobs, True)", "conn.run((insert_for_next_jobs, False), queues="),
@@ -126,7 +127,8 @@ def test_the_tour_makes_every_kind_of_claim_and_survey(toured):
 
     claims = {(one.source, one.yields_to_upkeep, one.yields_to_ready) for (one,) in shapes(claim._candidates)}
     assert claims >= {(source, guard, guard) for source in ("ids", "name", "queue") for guard in (False, True)}
-    assert shapes(survey._queue_heads) >= {(has_after, lists) for has_after in (False, True) for lists in (0, 2)}
+    pages = {(has_after, lists, False) for has_after in (False, True) for lists in (0, 2)}
+    assert shapes(survey._queue_heads) >= pages and (True,) in shapes(survey._name_heads)
 
 
 def test_every_statement_keeps_oracles_rules(toured):

@@ -77,6 +77,23 @@ def test_an_ordered_queue_held_by_a_failure(app, operator, flaky, remedy):
     assert (app.problems(), app.jobs.get(last.id).state) == ([], "succeeded")
 
 
+@pytest.mark.parametrize("key", ["debounce_key", "unique_key"])
+def test_a_held_queue_advises_no_reset_while_a_successor_has_the_key(app, operator, flaky, key):
+    app.queue("ledger", ordered=True)
+    keyed = flaky.options(queue="ledger", **{key: "k"})
+    keyed.enqueue()
+    drain(app)
+    successor, problem = keyed.enqueue(), operator.finds("held")
+    assert (
+        f"#{successor.id}" in problem.remedy and "reset" not in problem.remedy and "`r`" not in problem.console_remedy
+    )
+
+    flaky.mended = True
+    operator.applies(problem, "jobs cancel")
+    drain(app)
+    assert (app.problems(), app.jobs.get(successor.id).state) == ([], "succeeded")
+
+
 def test_due_work_and_no_worker(app, operator):
     noop = noop_job(app)
     for options in ({}, {"queue": "mail"}, {"delay": 0.01}):

@@ -8,7 +8,14 @@ from sqlalchemy import text
 from tests.support.exchanges import ByHand
 from tests.support.waiting import wait_until
 from workhorse.model.attempts import Failure, Notes, Outcome
-from workhorse.store.jobs import history
+from workhorse.store import schema
+from workhorse.store.jobs import finish, history
+
+WAITERS = text("SELECT count(*) FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid))")
+
+
+def rows_of(app, table):
+    return app.jobs._store.read(lambda conn: conn.execute(table.select()).all())
 
 
 def test_attempts_that_end_together_each_keep_their_own_story(app):
@@ -36,7 +43,7 @@ def test_attempts_that_end_together_each_keep_their_own_story(app):
 
 @pytest.mark.databases("postgres")  # It takes a second to notice a deadlock, and the worker stands still meanwhile.
 @pytest.mark.parametrize("first_state", ["succeeded", "failed", "snoozed"])
-def test_endings_and_live_notes_take_their_rows_in_the_same_order(app, first_state):
+def test_endings_and_live_notes_do_not_deadlock(app, first_state):
     app.job(lambda: None, name="work").enqueue_many([{}] * 4)
     store = app.jobs._store
     exchange = ByHand(store, ["work"])
@@ -47,12 +54,11 @@ def test_endings_and_live_notes_take_their_rows_in_the_same_order(app, first_sta
         Outcome(claim, state, None if state == "succeeded" else Failure("Error", "no"), Notes("last"))
         for claim, state in reversed(states.items())
     ]
-    waiters = text("SELECT count(*) FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid))")
 
     def write_around_the_exchange(conn):
         history.write_notes(conn, {first: Notes("late")})
         reply = pool.submit(exchange.poll, 0, outcomes)
-        wait_until(lambda: conn.execute(waiters).scalar())
+        wait_until(lambda: conn.execute(WAITERS).scalar())
         conn.command("SET LOCAL lock_timeout = '100ms'")
         history.write_notes(conn, {claim: Notes("late") for claim in rest})
         return reply
@@ -63,3 +69,44 @@ def test_endings_and_live_notes_take_their_rows_in_the_same_order(app, first_sta
     for claim, state in states.items():
         stories = [(attempt.outcome, attempt.log) for attempt in app.jobs.detail(claim.id).attempts]
         assert stories == ([] if state == "snoozed" else [(state, "last")])
+
+
+@pytest.mark.parametrize("verb", ["reset", "delete"])
+def test_a_log_can_come_after_an_operator_has_acted_on_the_success(app, verb):
+    job, store = app.job(lambda: None, name="work").enqueue(), app.jobs._store
+    exchange = ByHand(store, ["work"])
+    (claim,) = exchange.poll(1).claims
+    assert store.write(finish.succeed_alone, claim)
+    getattr(app.jobs, verb)(job.id)
+    exchange.poll(0, [Outcome(claim, "succeeded", notes=Notes("a line"), committed=True)])
+    stories = [(row.outcome, row.owner, row.log) for row in rows_of(app, schema.attempts)]
+    assert stories == ([("succeeded", "by hand", "a line")] if verb == "reset" else [])
+
+
+@pytest.mark.databases("postgres")
+def test_a_reset_waits_for_a_log_that_is_being_written(app):
+    job, store = app.job(lambda: None, name="work").enqueue(), app.jobs._store
+    (claim,) = ByHand(store, ["work"]).poll(1).claims
+    assert store.write(finish.succeed_alone, claim)
+
+    def write_around_the_reset(conn):
+        finish.record(conn, [Outcome(claim, "succeeded", notes=Notes("a line"), committed=True)], 0)
+        reset = pool.submit(app.jobs.reset, job.id)
+        wait_until(lambda: conn.execute(WAITERS).scalar())
+        return reset
+
+    with ThreadPoolExecutor() as pool:
+        assert store.write(write_around_the_reset).result().state == "waiting"
+    assert [attempt.log for attempt in app.jobs.detail(job.id).attempts] == ["a line"]
+
+
+@pytest.mark.parametrize("notes", [None, Notes("last")], ids=["silent", "with a log"])
+def test_a_job_that_is_deleted_while_it_runs_leaves_no_row(app, notes):
+    work, store = app.job(lambda: None, name="work"), app.jobs._store
+    exchange = ByHand(store, ["work"])
+    work.enqueue_many([{}] * 2)
+    (claim,) = exchange.poll(1).claims
+    app.jobs.fail(claim.id), app.jobs.delete(claim.id)
+    store.write(history.write_notes, {claim: Notes("late")})
+    exchange.trade([Outcome(claim, "succeeded", notes=notes, result='{"result":1}')], 1)
+    assert rows_of(app, schema.attempts) == rows_of(app, schema.results) == []

@@ -12,7 +12,7 @@ from workhorse.model.schedules import COMMAND_PREFIX
 from workhorse.model.states import LATER, PARKED
 from workhorse.monitoring.problems.remedies import command, command_for, paused, some
 from workhorse.monitoring.view import SystemView
-from workhorse.store.jobs import job_queries, misfits
+from workhorse.store.jobs import job_actions, job_queries, misfits
 from workhorse.store.jobs.survey import ready_lanes
 from workhorse.store.queues import queue_queries
 from workhorse.store.workers import worker_rows
@@ -29,7 +29,7 @@ def find(view: SystemView) -> Iterator[Problem]:
     settings, pauses = view.settings, view.paused_queues
     for job in queue_queries.failed_holders(view.conn, _MOST_LISTED):
         if job.queue and settings.rule(job.queue).ordered:
-            yield _held(job, count_due(view.conn, job.queue))
+            yield _held(job, count_due(view.conn, job.queue), job_actions.in_the_way_of_reset(view.conn, job.id))
     if view.running:
         yield from _unserved(view)
     elif _has_due_work(view, pauses):
@@ -51,12 +51,15 @@ def count_due(conn: Connection, queue: str | None = None) -> Count:
     return job_queries.count(conn, JobFilter(states=("due",), queue=queue), DEPTH_CAP)
 
 
-def _held(job: Job, behind: Count) -> Problem:
+def _held(job: Job, behind: Count, successor: int | None) -> Problem:
     summary = f"#{job.id} {job.name} failed and holds ordered queue {job.queue}, {behind} behind"
     again, skip = command("jobs reset {}", job.id), command("jobs cancel {}", job.id)
     cause, remedy = job.error or "The job failed.", f"Try again with {again}, or go on without it: {skip}."
     details: dict[str, Any] = {"since": job.finished_at, "job": job, "queue": job.queue, "count": behind}
     details["console_remedy"] = "`r` tries it again; `x` goes on without it."
+    if successor:  # A reset would be refused.
+        stands_in = f"#{successor} is enqueued to do its work"
+        remedy, details["console_remedy"] = f"{stands_in}, so go on without it: {skip}.", f"{stands_in}; `x` goes on."
     return Problem.of("held", job.queue, summary, cause, remedy, **details)
 
 

@@ -153,6 +153,12 @@ def _end(conn: Connection, id: int) -> None:
     conn.execute(update(batches).where(batch.id == id).values(values))
 
 
+def replace(conn: Connection, id: int, old: int, new: int) -> None:
+    """Call it when a rerun takes the place of one of the batch's jobs. If that was `then`, the rerun now is."""
+    lock(conn, [id])
+    conn.execute(update(batches).where(batch.id == id, batch.then_id == old).values(then_id=new))
+
+
 def mark_cancelled(conn: Connection, id: int, actor: str) -> None:
     conn.execute(update(batches).where(batch.id == id, batch.cancelled_by.is_(None)).values(cancelled_by=actor))
 

@@ -73,6 +73,8 @@ class Claimer:
         self.may_have_missed = True  # Whether ready jobs may remain for it once its turns have run out.
         self._most_urgent_of_others = LAST_PRIORITY
         self._commands: dict[str, int] = {}  # The first ready job of each.
+        self._firsts: set[int] = set()  # As in the last survey's findings.
+        self._passed_over: set[int] = set()  # The same, as of the last claim that tried all its turns.
 
     def leave_out(self, paused: frozenset[str], version: int) -> None:
         """Sets the job names that an operator or a snooze had paused, as of this version of the queues' settings."""
@@ -83,7 +85,8 @@ class Claimer:
 
     def survey(self, conn: Connection) -> None:
         self.is_woken = False
-        found = self.surveyor.survey(conn)
+        found = self.surveyor.survey(conn, self._passed_over)
+        self._firsts = found.firsts
         self.turns.horizon, self._most_urgent_of_others = found.horizon, found.most_urgent_of_others
         # A survey sees only a page of the queues, so those that it has not seen keep their turn.
         self.turns.keep_only(self.turns.add(found.whole, found.heads), and_queues=not found.is_everything)
@@ -107,6 +110,8 @@ class Claimer:
             self.took(conn, turn, missing, taken)
             if guarded and not taken:
                 break
+        if not (guarded or self.turns):
+            self._passed_over = self._firsts
         return claims
 
     def claim_kept(self, conn: Connection, names: Collection[str]) -> list[Claim]:
@@ -161,10 +166,9 @@ class Claimer:
 def claim_columns(sql: Dialect, *, is_taken: bool = True) -> list[ColumnElement[Any]]:
     """The columns of a `Claim`. A row that is read before it is taken has its counters raised here."""
     claim, attempt = (job.claim, job.attempt) if is_taken else (job.claim + const(1), job.attempt + const(1))
-    arguments, its_meta = (as_stored(job[name]).label(name) for name in ("arguments", "meta"))
-    options = [job.timeout, job.max_lateness, job.retries, job.unique_key, job.occurrence, job.batch_id, its_meta]
-    waited = (sql.now - job.perform_at).label("waited")
-    return [job.priority, job.id, claim, attempt, job.name, job.queue, arguments, *options, waited]
+    special = {"number": claim, "attempt": attempt, "waited": (sql.now - job.perform_at).label("waited")}
+    special |= {name: as_stored(job[name]).label(name) for name in ("arguments", "meta")}
+    return [special[name] if name in special else job[name] for name in Claim.__struct_fields__]
 
 
 def _in_order(rows: Iterable[Any]) -> list[Claim]:

@@ -13,9 +13,10 @@ from sqlalchemy import bindparam, delete, select, update
 from workhorse.db.connection import Connection
 from workhorse.db.database import Database
 from workhorse.db.dialects.base import Dialect
+from workhorse.model.options import JobOptions
 from workhorse.model.records import Enqueued
 from workhorse.model.states import FINISHED, WAITING
-from workhorse.store.jobs import unique_keys
+from workhorse.store.jobs import deadlines, unique_keys
 from workhorse.store.jobs.expressions import job, number, still_in
 from workhorse.store.schema import debounce_keys, jobs
 
@@ -47,13 +48,14 @@ def _jobs_of(conn: Connection, ids: Collection[int | None]) -> dict[int, Any]:
     return {id: rest for id, *rest in conn.rows(_read, ids=wanted)} if wanted else {}
 
 
-def _replace(sql: Dialect) -> Any:
-    values = {name: bindparam(f"new_{name}", type_=job[name].type) for name in ("arguments", "meta")}
-    return sql.past_snapshot(update(jobs).where(job.id == number("twin"), still_in(*WAITING)).values(values))
+def _replace(sql: Dialect, times: tuple[str, ...]) -> Any:
+    values = [(name, bindparam(f"new_{name}", type_=job[name].type)) for name in ("arguments", "meta")]
+    twin = update(jobs).where(job.id == number("twin"), still_in(*WAITING))
+    return sql.past_snapshot(twin.ordered_values(*values, *deadlines.lasting(sql, times)))
 
 
 def merge(
-    conn: Connection, held: Key, arguments: str, meta: str | None, outside: Database | None
+    conn: Connection, held: Key, arguments: str, fresh: JobOptions, outside: Database | None
 ) -> tuple[Enqueued | None, int | None]:
     """Returns the twin that has taken the arguments, or else the id of the job that a new one must wait for."""
 
@@ -64,7 +66,8 @@ def merge(
 
     found = latest_commits()
     if held.latest in found and found[held.latest][0] in WAITING:
-        if conn.run(_replace, twin=held.latest, new_arguments=arguments, new_meta=meta):
+        times = deadlines.times_of(fresh)
+        if conn.run((_replace, tuple(times)), twin=held.latest, new_arguments=arguments, new_meta=fresh.meta, **times):
             _, name, queue, priority = found[held.latest]
             return Enqueued(held.latest, name, queue, priority, created=False), None
         found = latest_commits()  # It has just started, or was cancelled.
@@ -80,14 +83,23 @@ def take(conn: Connection, held: Key, job_id: int, ahead: int | None) -> None:
     conn.run(_take, wanted=held.name, taker=job_id, ahead=ahead)
 
 
+def _holder(conn: Connection, ids: Sequence[int | None]) -> int | None:
+    found = _jobs_of(conn, ids)
+    return next((id for id in ids if id in found and found[id][0] not in FINISHED), None)
+
+
+def holder(conn: Connection, job_name: str, debounce_key: str) -> int | None:
+    """Returns the latest unfinished job of the key. It takes no lock."""
+    query = select(key.job_id, key.ahead_id).where(key.name == row_name(job_name, debounce_key))
+    return _holder(conn, tuple(conn.execute(query).first() or ()))
+
+
 def retake(conn: Connection, job_id: int, job_name: str, debounce_key: str) -> int | None:
     """Gives the key to a finished job that is reset. If another job of the key is unfinished, it returns that."""
     held = lock(conn, job_name, debounce_key)
-    for id, (phase, *_) in _jobs_of(conn, held[1:]).items():
-        if id != job_id and phase not in FINISHED:
-            return id
-    take(conn, held, job_id, None)
-    return None
+    if (twin := _holder(conn, held[1:])) is None:
+        take(conn, held, job_id, None)
+    return twin
 
 
 def forget(conn: Connection, names: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""Inserting jobs. This runs in users' transactions, so it locks no row that a worker needs."""
+"""Inserting jobs. This runs in users' transactions, so it locks no row that a worker would wait for."""
 
 import contextlib
 import itertools
@@ -18,8 +18,9 @@ from workhorse.model.options import JobOptions
 from workhorse.model.records import Enqueued
 from workhorse.model.states import LATER, PARKED, READY
 from workhorse.model.times import SECOND
-from workhorse.store.jobs import debouncing, unique_keys
+from workhorse.store.jobs import deadlines, debouncing, unique_keys
 from workhorse.store.jobs.expressions import job, number
+from workhorse.store.jobs.unique_keys import Holding
 from workhorse.store.queues import nudges
 from workhorse.store.schema import RUN_OPEN, const, jobs
 
@@ -125,8 +126,12 @@ class NewJob:
         A borrowed connection may have an old snapshot, so the latest commits are then read through `outside`.
         """
         options = self.options
-        if options.unique_key is not None and (twin := self._lock_key(conn, options.unique_key, outside)):
-            return [twin]
+        if options.unique_key is not None:
+            found = self._lock_key(conn, options.unique_key, outside)
+            if found.twin and found.is_overdue:  # It will expire, unless a claim got to it in its last instant.
+                return self.changed(waits_for=found.twin.id)._insert_rows(conn, argument_list, ids)
+            if found.twin:
+                return [found.twin]
         if options.debounce_key is not None:
             return [self._debounce(conn, options.debounce_key, argument_list[0], outside, ids)]
         return self._insert_rows(conn, argument_list, ids)
@@ -139,7 +144,7 @@ class NewJob:
         self, conn: Connection, key: str, arguments: str, outside: Database | None, ids: Sequence[int] | None
     ) -> Enqueued:
         held = debouncing.lock(conn, self.name, key)
-        twin, ahead = debouncing.merge(conn, held, arguments, self.options.meta, outside)
+        twin, ahead = debouncing.merge(conn, held, arguments, self.options, outside)
         if twin:
             return twin
         (receipt,) = (self.changed(waits_for=ahead) if ahead else self)._insert_rows(conn, [arguments], ids)
@@ -166,32 +171,43 @@ class NewJob:
         rows = conn.rows((_insert_many, self._given), **self._values, argument_list=argument_list)
         return sorted([id for (id,) in rows])
 
-    def _lock_key(self, conn: Connection, key: str, outside: Database | None) -> Enqueued | None:
-        """Returns the unfinished job that holds the key; else the key is ours until the transaction ends."""
+    def _lock_key(self, conn: Connection, key: str, outside: Database | None) -> Holding:
+        """Returns who holds the key. With no twin or an overdue one, the key is ours until the transaction ends."""
         if outside and conn.sql.sees_latest_commits(conn):
             outside = None  # Behind a pooler, jobs that each wait for a second connection would wait for ever.
-
-        def latest() -> tuple[int | None, Enqueued | None]:
-            taker, twin = outside.read(unique_keys.last_taker, key) if outside else unique_keys.last_taker(conn, key)
-            is_handed_over = twin and twin.id == self.options.waits_for
-            return taker, None if is_handed_over else twin
-
-        twin = latest()[1]
-        if twin or (outside is None and conn.sql.holds_write_lock(conn.raw)):  # That lock keeps all twins out.
-            return twin
         may_be_too_old = outside is not None and conn.sql.refuses_rows_newer_than_snapshot
+
+        def look(through: Database | None) -> Holding:
+            """Reads who holds the key, and has a waiting twin last for as long as this job would."""
+            found = through.read(unique_keys.holding, key) if through else unique_keys.holding(conn, key)
+            if found.twin is None or found.twin.id == self.options.waits_for:
+                return Holding(found.taker)
+            if found.time_left is None or found.is_overdue:
+                return found
+            extend = partial(deadlines.extend, twin=found.twin.id, fresh=self.options)
+            if through.write(extend) if through and may_be_too_old else extend(conn):
+                return found
+            return found._replace(time_left=0)  # It has just run out of time, or stopped waiting.
+
+        found = look(outside)
+        if found.twin and not found.is_overdue:
+            return found
+        if outside is None and conn.sql.holds_write_lock(conn.raw):  # That lock keeps all twins out.
+            return found
         try:
             with conn.sqlalchemy.begin_nested() if may_be_too_old else contextlib.nullcontext():
                 taker = unique_keys.lock(conn, key)
         except DBAPIError as error:
-            if may_be_too_old and conn.sql.is_contention(error.orig or error) and (twin := latest()[1]):
-                return twin
+            if may_be_too_old and conn.sql.is_contention(error.orig or error):
+                found = look(outside)
+                if found.twin and not found.is_overdue:
+                    return found
             raise
         if taker is None:
-            return None
-        committed_taker, twin = latest()
+            return Holding()
+        found = look(outside)
         # If they differ, this very transaction took the key a moment ago.
-        return twin if committed_taker == taker else unique_keys.last_taker(conn, key)[1]
+        return found if found.taker == taker else look(None)
 
 
 class NewJobsWithMeta(NewJob):

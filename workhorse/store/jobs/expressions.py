@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Integer, bindparam, func
+from sqlalchemy import BigInteger, ColumnElement, Integer, bindparam, case, func
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
@@ -35,6 +35,15 @@ def number(name: str) -> ColumnElement[int]:
 
 def most(name: str = "most") -> Any:
     return bindparam(name, type_=Integer())
+
+
+def is_shared() -> ColumnElement[int]:
+    """1 for a job that an enqueue of its key may change while it waits, and else 0.
+
+    That enqueue's transaction may be an application's, and last. So a worker steps over such a row if it is locked.
+    """
+    may_be_extended = job.unique_key.is_not(None) & job.deadline.is_not(None)
+    return case((job.debounce_key.is_not(None) | may_be_extended, const(1)), else_=const(0))
 
 
 def indexed_phase(*phases: str) -> ColumnElement[bool]:

@@ -58,10 +58,12 @@ def record(conn: Connection, outcomes: Sequence[Outcome], retry_delay: float) ->
     for fence, claims in by_fence.items():
         for batch in batches(claims):
             if conn.run(transitions.succeed, ids=[claim.id for claim in batch], fence=fence) < len(batch):
-                verdicts |= verify(conn, batch)
-    if returned := results_of(outcomes):
+                verdicts |= verify(conn, batch, locks=True)
+    if returned := [(claim, result) for claim, result in results_of(outcomes) if claim.key not in verdicts]:
         results.write(conn, returned)
-    endings = {outcome.claim.key: outcome for outcome in noted if outcome.claim.key not in verdicts}
+    endings = {one.claim.key: one for one in noted if not one.committed and one.claim.key not in verdicts}
+    for some in batches([one for one in noted if one.committed]):
+        endings |= _add_notes_to_committed(conn, some)
     for some in batches(others):
         their_verdicts, their_endings = _end_others(conn, some, retry_delay)
         verdicts |= their_verdicts
@@ -71,14 +73,26 @@ def record(conn: Connection, outcomes: Sequence[Outcome], retry_delay: float) ->
     return verdicts
 
 
+def _add_notes_to_committed(conn: Connection, outcomes: Sequence[Outcome]) -> _Endings:
+    """An operator may have reset or deleted a job since it committed its success. Returns the endings of the others."""
+    rows = {row[0]: tuple(row[1:]) for row in conn.rows((_rows, True), ids=[one.claim.id for one in outcomes])}
+    endings: _Endings = {}
+    for one in outcomes:
+        if rows.get(one.claim.id) == (one.claim.number, SUCCEEDED):
+            endings[one.claim.key] = one
+        elif one.claim.id in rows and one.notes:  # The reset has put on record who ran it, and when.
+            history.write(conn, *one.claim.key, outcome=SUCCEEDED, **msgspec.structs.asdict(one.notes))
+    return endings
+
+
 def results_of(outcomes: Sequence[Outcome]) -> list[tuple[Claim, str]]:
     """The results that no job's own transaction has written."""
     return [(one.claim, one.result) for one in outcomes if one.result is not None and not one.committed]
 
 
-def verify(conn: Connection, claims: Sequence[Claim]) -> Verdicts:
+def verify(conn: Connection, claims: Sequence[Claim], *, locks: bool = False) -> Verdicts:
     """Refuses those of the claims that have not succeeded, as some may have by a commit whose reply was lost."""
-    rows = [row for batch in batches(claims) for row in conn.rows((_rows, False), ids=[claim.id for claim in batch])]
+    rows = [row for batch in batches(claims) for row in conn.rows((_rows, locks), ids=[claim.id for claim in batch])]
     done = {(id, claim) for id, claim, phase in rows if phase == SUCCEEDED}
     return {claim.key: REFUSED for claim in claims if claim.key not in done}
 

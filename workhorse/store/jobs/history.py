@@ -1,4 +1,7 @@
-"""The attempts table: errors, logs, progress and cancel requests."""
+"""The attempts table: errors, logs, progress and cancel requests.
+
+Whoever writes a row here has locked its job first. So no write races with a reset, or outlives the job's deletion.
+"""
 
 from collections.abc import Collection, Iterable
 from functools import cache
@@ -11,8 +14,8 @@ from sqlalchemy import bindparam, delete, select, update
 from workhorse.db.connection import Connection, batches
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.attempts import Claim, Notes, Outcome
-from workhorse.model.states import SNOOZED
-from workhorse.store.jobs.expressions import job, number
+from workhorse.model.states import HELD, SNOOZED
+from workhorse.store.jobs.expressions import job, number, still_in
 from workhorse.store.schema import attempts, const
 
 entry = attempts.c
@@ -42,9 +45,20 @@ def write(conn: Connection, job_id: int, claim: int, **columns: Any) -> None:
     conn.run((_update, tuple(given)), of_job=job_id, of_claim=claim, **{f"new_{k}": v for k, v in given.items()})
 
 
+def _lock_held(sql: Dialect) -> Any:
+    return select(job.id, job.claim).where(sql.among(job.id, "ids"), still_in(*HELD)).with_for_update(skip_locked=True)
+
+
 def write_notes(conn: Connection, notes: dict[Claim, Notes]) -> None:
-    for claim in sorted(notes, key=lambda claim: claim.key):
-        write(conn, claim.id, claim.number, **msgspec.structs.asdict(notes[claim]))
+    """Writes the news of attempts that are under way.
+
+    It passes over a job that is locked, since that is all but ending, and waiting could deadlock with the exchange.
+    """
+    ids = sorted({claim.id for claim in notes})
+    held = {(id, claim) for part in batches(ids) for id, claim in conn.rows(_lock_held, ids=part)}
+    for claim in notes:
+        if claim.key in held:
+            write(conn, claim.id, claim.number, **msgspec.structs.asdict(notes[claim]))
 
 
 def _endings(sql: Dialect, state: str, columns: tuple[str, ...], count: int) -> Any:
@@ -67,9 +81,8 @@ def write_endings(conn: Connection, outcomes: Iterable[Outcome]) -> None:
     """Writes how attempts ended, many in one statement. Their jobs' rows must still say who ran them, and when.
 
     An outcome without notes, as that of a lost worker's job, leaves the notes that are stored. A snooze leaves nothing.
-    Call it once in a transaction: it takes the rows in the order of `write_notes`, or the two could deadlock.
     """
-    for (state, columns), alike in groupby(sorted(outcomes, key=lambda outcome: outcome.claim.key), _shape):
+    for (state, columns), alike in groupby(sorted(outcomes, key=_shape), _shape):
         if state == SNOOZED:
             for outcome in alike:
                 forget(conn, outcome.claim)

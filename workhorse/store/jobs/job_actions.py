@@ -1,12 +1,13 @@
 """What an operator can do to jobs. One job or a thousand go through the same code."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import delete, insert, select
+from sqlalchemy import delete, select
 
 from workhorse.db.connection import Connection
 from workhorse.db.dialects.base import Dialect
+from workhorse.model.carried import EXCLUSIVE
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, FINISHED, HELD, LOCKED, STARTED, WAITING, state_of
 from workhorse.model.text import MAX_SUMMARY, storable
 from workhorse.store.batches import batch_rows
@@ -14,7 +15,7 @@ from workhorse.store.jobs import debouncing, endings, history, transitions, uniq
 from workhorse.store.jobs.expressions import job
 from workhorse.store.queues.settle import settle_or_nudge
 from workhorse.store.schedules import schedule_rows
-from workhorse.store.schema import attempts, jobs, results
+from workhorse.store.schema import attempts, results
 
 Verb = Literal["reset", "fail", "cancel", "delete"]
 
@@ -39,7 +40,9 @@ class Target(NamedTuple):
     started_at: int | None
     debounce_key: str | None
     batch_id: int | None
+    member_status: int | None
     waits_for: int | None
+    rerun_as: int | None
 
 
 def _lock(sql: Dialect) -> Any:
@@ -56,8 +59,9 @@ def apply(
     """Act on locked rows. Returns why some were left as they are."""
     refusals = {target.id: why for target in targets if (why := _refusal(verb, target, force))}
     if verb == "reset":
-        for refuse in (_refuse_overlaps, _retake_keys, _retake_debounce_keys):
-            refusals |= refuse(conn, [target for target in targets if target.id not in refusals])
+        for option in EXCLUSIVE:
+            having = [one for one in targets if getattr(one, option) is not None and one.id not in refusals]
+            refusals |= _WIN_BACK[option](conn, having)
     batches = {target.batch_id for target in targets if target.batch_id}
     batch_rows.lock(conn, batches)
     if chosen := [target for target in targets if target.id not in refusals]:
@@ -72,7 +76,7 @@ def apply(
 
 def _refusal(verb: Verb, target: Target, force: bool) -> str | None:
     if target.phase in APPLIES_TO[verb] or (verb == "reset" and force and target.phase in HELD):
-        return None
+        return why_replaced(target) if verb == "reset" else None
     state = state_of(target.phase)
     if target.phase not in HELD:
         return f"it is {state}" + ("; only a locked or started job can be marked failed" if verb == "fail" else "")
@@ -80,26 +84,53 @@ def _refusal(verb: Verb, target: Target, force: bool) -> str | None:
     return f"it is {state}, held by {target.owner}: {advice}"
 
 
+def why_replaced(target: Target) -> str | None:
+    """Returns why a job cannot run again if a rerun has its place in a batch: the batch would not know of the run."""
+    if target.batch_id and target.rerun_as and target.member_status is None:
+        return f"its rerun, job {target.rerun_as}, has taken its place in batch {target.batch_id}"
+    return None
+
+
+def key_is_held(target: Target, holder: int) -> str:
+    if target.unique_key is not None:
+        return f"its unique key {target.unique_key!r} is held by job {holder}"
+    return f"job {holder} has its debounce key {target.debounce_key!r}, and has not finished"
+
+
+def in_the_way_of_reset(conn: Connection, id: int) -> int | None:
+    """Returns the unfinished job for whose sake a reset of this one would be refused. It takes no lock."""
+    for one in map(Target._make, conn.execute(select(*(job[name] for name in Target._fields)).where(job.id == id))):
+        if one.unique_key is not None and (twin := unique_keys.holding(conn, one.unique_key).twin):
+            return twin.id
+        if one.debounce_key is not None:
+            return debouncing.holder(conn, one.name, one.debounce_key)
+        if one.schedule and schedule_rows.existing(conn, [one.schedule]) and not _holds_up_next_run(conn, one):
+            allows_overlap = schedule_rows.read(conn, one.schedule).declaration.overlap == "allow"
+            return None if allows_overlap else schedule_rows.open_run(conn, one.schedule)
+    return None
+
+
 def _refuse_overlaps(conn: Connection, targets: Sequence[Target]) -> dict[int, str]:
     refusals = schedule_rows.refuse_overlaps(conn, [(target.id, target.schedule) for target in targets])
-    for target in targets:
-        # The next run waits behind one that holds an ordered queue's only slot, so the two cannot overlap.
-        holds_its_queue = target.phase == FAILED and target.slot == 0 and target.id in refusals
-        if holds_its_queue and target.schedule and schedule_rows.waits_in(conn, target.schedule, target.queue):
-            del refusals[target.id]
-    return refusals
+    return {one.id: refusals[one.id] for one in targets if one.id in refusals and not _holds_up_next_run(conn, one)}
 
 
-def _retake_keys(conn: Connection, targets: Sequence[Target]) -> dict[int, str]:
+def _holds_up_next_run(conn: Connection, target: Target) -> bool:
+    """A schedule's next run waits behind one that holds an ordered queue's only slot, so the two cannot overlap."""
+    holds_its_queue = target.phase == FAILED and target.slot == 0
+    return holds_its_queue and schedule_rows.waits_in(conn, str(target.schedule), target.queue)
+
+
+def _retake_unique_keys(conn: Connection, targets: Sequence[Target]) -> dict[int, str]:
     refusals: dict[int, str] = {}
     takers: dict[str, int] = {}
-    for key, id in sorted((target.unique_key, target.id) for target in targets if target.unique_key):
+    for key, target in sorted((str(one.unique_key), one) for one in targets):
         unique_keys.lock(conn, key)
-        twin = unique_keys.last_taker(conn, key)[1]
-        if (taker := takers.setdefault(key, twin.id if twin else id)) == id:
-            unique_keys.take(conn, key, id)
+        twin = unique_keys.holding(conn, key).twin
+        if (taker := takers.setdefault(key, twin.id if twin else target.id)) == target.id:
+            unique_keys.take(conn, key, target.id)
         else:
-            refusals[id] = f"its unique key {key!r} is held by job {taker}"
+            refusals[target.id] = key_is_held(target, taker)
     return refusals
 
 
@@ -107,24 +138,30 @@ def _retake_debounce_keys(conn: Connection, targets: Sequence[Target]) -> dict[i
     """Of several jobs with one key, only the latest is reset, since it has the latest arguments."""
     refusals: dict[int, str] = {}
     takers: dict[tuple[str, str], int] = {}
-    keyed = [(one.name, one.debounce_key, one.id) for one in targets if one.debounce_key and one.phase in FINISHED]
-    for name, key, id in sorted(keyed, reverse=True):
+    keyed = [(one.name, str(one.debounce_key), one) for one in targets if one.phase in FINISHED]
+    for name, key, target in sorted(keyed, reverse=True):
         if (name, key) not in takers:
-            takers[name, key] = debouncing.retake(conn, id, name, key) or id
-        if takers[name, key] != id:
-            refusals[id] = f"job {takers[name, key]} has its debounce key {key!r}, and has not finished"
+            takers[name, key] = debouncing.retake(conn, target.id, name, key) or target.id
+        if takers[name, key] != target.id:
+            refusals[target.id] = key_is_held(target, takers[name, key])
     return refusals
 
 
+# How the jobs that are reset get each exclusive option back. Each function returns why some of them cannot.
+_WIN_BACK: dict[str, Callable[[Connection, Sequence[Target]], dict[int, str]]] = {
+    "queue": lambda conn, targets: {},  # They wait their turn.
+    "schedule": _refuse_overlaps,
+    "unique_key": _retake_unique_keys,
+    "debounce_key": _retake_debounce_keys,
+}
+
+
 def _keep_owner(sql: Dialect) -> Any:
-    entry = attempts.c
-    # A join, since MySQL lets no subquery read the table that is inserted into.
-    joined = jobs.outerjoin(attempts, (entry.job_id == job.id) & (entry.claim == job.claim))
-    rows = select(job.id, job.claim, job.phase, job.owner, job.started_at, job.finished_at).select_from(joined)
+    """A plain success has no row of history, and the reset is about to clear what the job's row tells of it."""
+    rows = select(job.id, job.claim, job.phase, job.owner, job.started_at, job.finished_at)
     columns = ["job_id", "claim", "outcome", "owner", "started_at", "finished_at"]
-    return insert(attempts).from_select(
-        columns, rows.where(sql.among(job.id, "ids"), job.owner.is_not(None), entry.job_id.is_(None))
-    )
+    ran = rows.where(sql.among(job.id, "ids"), job.owner.is_not(None))
+    return sql.insert_if_absent(attempts).from_select(columns, ran)
 
 
 def _close_attempts(conn: Connection, targets: Sequence[Target], outcome: str, **columns: Any) -> None:

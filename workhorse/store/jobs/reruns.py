@@ -1,4 +1,4 @@
-"""Runs a job again as a new one. The two name each other."""
+"""Runs a job again as a new one, with all that it carries. The two name each other."""
 
 from typing import Any
 
@@ -6,48 +6,65 @@ import msgspec
 from sqlalchemy import select, update
 
 from workhorse.db.connection import Connection
+from workhorse.model.carried import CARRIED
 from workhorse.model.errors import Refused
 from workhorse.model.options import JobOptions
-from workhorse.model.states import FINISHED, HELD, LATER, state_of
+from workhorse.model.records import Job
+from workhorse.model.states import FINISHED, HELD, state_of
 from workhorse.store import rows
-from workhorse.store.jobs import job_actions
+from workhorse.store.batches import batch_rows
+from workhorse.store.jobs import debouncing, endings, job_actions, unique_keys
 from workhorse.store.jobs.enqueue import NewJob
 from workhorse.store.jobs.expressions import job
 from workhorse.store.schedules import schedule_rows
-from workhorse.store.schema import jobs
+from workhorse.store.schema import MEMBER_OPEN, jobs
 
-_KEPT = (
-    *("queue", "priority", "description", "max_lateness", "retries", "timeout"),
-    *("unique_key", "schedule", "occurrence", "meta"),
-)
+
+def lock_key(conn: Connection, old: Job) -> None:
+    """Call it before the job is locked. An enqueue locks the key and then its waiting job, and must not deadlock."""
+    if old.unique_key is not None:
+        unique_keys.lock(conn, old.unique_key)
+    if old.debounce_key is not None:
+        debouncing.lock(conn, old.name, old.debounce_key)
 
 
 def rerun(conn: Connection, id: int, arguments: str, changes: dict[str, Any], actor: str) -> int:
     """Returns the new job's id. The old one is cancelled unless it has succeeded, so that nothing waits for it."""
     targets = job_actions.lock(conn, [id])
-    columns = (*_KEPT, "name", "phase", "attempt", "perform_at", "expires_at", "rerun_as")
-    old = conn.execute(select(*(job[name] for name in columns)).where(job.id == id)).first()
-    if old is None:
+    if not targets:
         raise Refused("it has just been deleted")
-    if old.phase in HELD:
-        raise Refused(f"it is {state_of(old.phase)}: cancel it or mark it failed first")
-    if old.rerun_as and conn.scalar(select(job.phase).where(job.id == old.rerun_as)) not in (None, *FINISHED):
-        raise Refused(f"it is already being run again, as job {old.rerun_as}")
-    job_actions.apply(conn, "cancel", targets, actor)
-    for why in schedule_rows.refuse_overlaps(conn, [(id, old.schedule)]).values():
+    (target,) = targets
+    if target.phase in HELD:
+        raise Refused(f"it is {state_of(target.phase)}: cancel it or mark it failed first")
+    if target.rerun_as and endings.unfinished(conn, [target.rerun_as]):
+        raise Refused(f"it is already being run again, as job {target.rerun_as}")
+    if why := job_actions.why_replaced(target):
         raise Refused(why)
-    (new,) = NewJob(old.name, _options(old, rows.now(conn)).updated(changes)).insert(conn, [arguments])
-    if not new.created:
-        raise Refused(f"its unique key {old.unique_key!r} is held by job {new.id}")
-    conn.execute(update(jobs).where(job.id == id).values(rerun_as=new.id))
+    options = _options(conn, id).updated(changes)
+    # The cancel is not told of the batch, which would end for want of a member before the new one is there.
+    job_actions.apply(conn, "cancel", [target._replace(batch_id=None)], actor)
+    for why in schedule_rows.refuse_overlaps(conn, [(id, target.schedule)]).values():
+        raise Refused(why)
+    (new,) = NewJob(target.name, options).insert(conn, [arguments])
+    if not new.created:  # The refusal rolls back what the enqueue has done to that twin.
+        raise Refused(job_actions.key_is_held(target, new.id))
+    conn.execute(update(jobs).where(job.id == id).values(rerun_as=new.id, member_status=None))
     conn.execute(update(jobs).where(job.id == new.id).values(rerun_of=id))
+    if target.batch_id:
+        batch_rows.replace(conn, target.batch_id, id, new.id)
     return new.id
 
 
-def _options(old: Any, now: int) -> JobOptions:
+def _options(conn: Connection, id: int) -> JobOptions:
     """As in a reset, a job that never ran keeps its time, and a deadline is kept while it lies ahead."""
+    columns = (*CARRIED, "phase", "attempt", "perform_at", "expires_at", "waits_for")
+    old, now = conn.execute(select(*(job[name] for name in columns)).where(job.id == id)).one(), rows.now(conn)
+    # A job that was handed a unique key still follows the twin that handed it over.
+    follows = old.unique_key and old.waits_for and old.phase not in FINISHED
     return msgspec.structs.replace(
-        JobOptions(**{name: getattr(old, name) for name in _KEPT}),
-        perform_at=old.perform_at if old.phase == LATER and not old.attempt else None,
+        JobOptions(**{name: getattr(old, name) for name in CARRIED}),
+        member_status=old.member_status and MEMBER_OPEN,
+        perform_at=old.perform_at if old.perform_at > now and not old.attempt else None,
         expires_at=old.expires_at if old.expires_at and old.expires_at > now else None,
+        waits_for=old.waits_for if follows and endings.unfinished(conn, [old.waits_for]) else None,
     )

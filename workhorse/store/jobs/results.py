@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any
 
 import msgspec
-from sqlalchemy import BigInteger, Text, bindparam, cast, func, literal_column, select
+from sqlalchemy import BigInteger, Select, Text, bindparam, cast, func, literal_column, select
 
 from workhorse.db.connection import Connection, batches
 from workhorse.db.dialects.base import Dialect
@@ -38,13 +38,14 @@ def _parameters(rows: Sequence[tuple[Claim, str]]) -> dict[str, Any]:
     return dict(zip(_PARAMETERS, chain.from_iterable((*claim.key, value) for claim, value in rows), strict=False))
 
 
-def insert_listed(sql: Dialect) -> Any:
-    """Like `insert_rows`, in one form for any number of rows. `listed` makes its parameter."""
+def insert_listed(sql: Dialect, succeeded: Select[Any]) -> Any:
+    """Like `insert_rows`, for any number of rows, and only for the ids in `succeeded`. `listed` makes its parameter."""
     value, each = literal_column("value", Text()), sql.each("result_list")
     assert each is not None
     id, claim = (cast(func.substr(value, const(start), const(_DIGITS)), BigInteger) for start in (1, 1 + _DIGITS))
     rows = select(id.label("of_job"), claim.label("of_claim"), func.substr(value, const(1 + 2 * _DIGITS)))
-    return sql.insert_if_absent(results).from_select(["job_id", "claim", "result"], rows.select_from(each))
+    rows = rows.select_from(each).where(id.in_(succeeded))
+    return sql.insert_if_absent(results).from_select(["job_id", "claim", "result"], rows)
 
 
 def listed(rows: Sequence[tuple[Claim, str]]) -> list[str]:

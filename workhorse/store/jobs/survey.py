@@ -11,7 +11,7 @@ from workhorse.model.queues import Served
 from workhorse.model.states import READY
 from workhorse.model.turns import LAST_PRIORITY, ReadyJob
 from workhorse.store.jobs import misfits
-from workhorse.store.jobs.expressions import indexed_phase, job, most, still_in
+from workhorse.store.jobs.expressions import indexed_phase, job, most, number, still_in
 from workhorse.store.schema import by_lane, by_phase, by_queue, const, jobs
 
 _FRONT = 128
@@ -26,6 +26,7 @@ class Findings(NamedTuple):
     horizon: int  # Less urgent jobs may have been missed.
     most_urgent_of_others: int  # The priority of the first job that this worker cannot run.
     is_everything: bool
+    firsts: set[int]  # The first job at the horizon, and at each more urgent horizon that the survey went past.
 
 
 class Surveyor:
@@ -50,40 +51,60 @@ class Surveyor:
         self.unfit_lanes |= set() if can_run else {lane}
         self.lane_lists = self._list_lanes()
 
-    def survey(self, conn: Connection) -> Findings:
-        """Reads the most urgent ready jobs. If there are more than a few, it also jumps from lane to lane."""
-        front = list(map(ReadyJob._make, conn.rows(_front, most=_FRONT)))
+    def survey(self, conn: Connection, passed_over: Collection[int] = ()) -> Findings:
+        """Finds the most urgent ready jobs, and also less urgent ones if those cannot be had.
+
+        A job that a claim has `passed_over`, and that is still ready, is locked by an application's transaction. So
+        may all of its priority be, and they must not hide the others.
+        """
+        found = beyond = self._survey(conn, {})
+        while beyond.heads and beyond.heads[0].id in passed_over:
+            beyond = self._survey(conn, {"floor": beyond.horizon})
+            heads = [one for one in found.heads if one.priority <= found.horizon] + beyond.heads
+            found = found._replace(
+                whole=found.whole + beyond.whole,
+                heads=heads,
+                horizon=beyond.horizon,
+                firsts=found.firsts | beyond.firsts,
+            )
+        return found
+
+    def _survey(self, conn: Connection, floor: dict[str, int]) -> Findings:
+        """Reads the first ready jobs above the floor. If there are more than a few, it also jumps from lane to lane."""
+        front = list(map(ReadyJob._make, conn.rows((_front, bool(floor)), most=_FRONT, **floor)))
         is_everything = len(front) < _FRONT
-        heads = [] if is_everything else self._heads(conn)
+        heads = [] if is_everything else self._heads(conn, floor)
         self._examine(conn, {one.lane for one in front})
         foreign = next((one.priority for one in front if not self.can_run(one)), LAST_PRIORITY)
         mine = list(filter(self.can_run, front))
         if is_everything:
-            return Findings(mine, [], LAST_PRIORITY, foreign, True)
+            return Findings(mine, [], LAST_PRIORITY, foreign, True, set())
         last = front[-1].priority  # The front was cut somewhere in this priority.
         heads = sorted(one for one in (*mine, *filter(self.can_run, heads)) if one.priority >= last)
         whole = [one for one in mine if one.priority < last]
-        return Findings(whole, heads, heads[0].priority if heads else last, foreign, False)
+        horizon = heads[0].priority if heads else last
+        return Findings(whole, heads, horizon, foreign, False, {one.id for one in heads[:1]})
 
-    def _heads(self, conn: Connection) -> list[ReadyJob]:
-        by_name = dict(conn.rows(_name_heads, most=_MOST_LANES))
+    def _heads(self, conn: Connection, floor: dict[str, int]) -> list[ReadyJob]:
+        by_name = dict(conn.rows((_name_heads, bool(floor)), most=_MOST_LANES, **floor))
         self._examine(conn, by_name)
         ids = [id for lane, id in by_name.items() if lane in self._is_mine]
         queued = [self._is_mine.get(lane, False) for lane in by_name if lane[0] == "+"]
         for stretch in self._pages if any(queued) else ():
-            ids += self._next_page(conn, stretch, {} if all(queued) else self.lane_lists)
+            ids += self._next_page(conn, stretch, {} if all(queued) else self.lane_lists, floor)
         return still_ready(conn, sorted(set(filter(None, ids))))
 
-    def _next_page(self, conn: Connection, stretch: tuple[str, str], lanes: dict[str, Sequence[str]]) -> list[int]:
+    def _next_page(
+        self, conn: Connection, stretch: tuple[str, str], lanes: dict[str, Sequence[str]], floor: dict[str, int]
+    ) -> list[int]:
         """The first jobs of the next queues. It begins again at the start once it has come to the end."""
         first, last = stretch
         may_begin_again = self._pages[stretch] is not None
         while True:
             after = self._pages[stretch] or _just_before(first)
-            values = {"after": after} if after else {}
-            rows = conn.rows(
-                (_queue_heads, bool(after), len(lanes)), **values, **lanes, last=last, most=_QUEUES_PER_PAGE
-            )
+            values = {**({"after": after} if after else {}), **lanes, **floor}
+            statement = (_queue_heads, bool(after), len(lanes), bool(floor))
+            rows = conn.rows(statement, **values, last=last, most=_QUEUES_PER_PAGE)
             self._pages[stretch] = max(rows)[0] if len(rows) == _QUEUES_PER_PAGE else None
             if ids := [id for _, id in rows if id]:
                 return ids
@@ -129,8 +150,13 @@ def _ready_jobs() -> Any:
     return select(*(job[name] for name in ReadyJob._fields))
 
 
-def _front(sql: Dialect) -> Any:
-    return sql.using(_ready_jobs(), by_phase).where(indexed_phase(READY)).order_by(job.sort_key, job.id).limit(most())
+def _above_floor(column: Any, has_floor: bool) -> list[Any]:
+    return [column > number("floor")] if has_floor else []
+
+
+def _front(sql: Dialect, has_floor: bool) -> Any:
+    ready = sql.using(_ready_jobs(), by_phase).where(indexed_phase(READY), *_above_floor(job.sort_key, has_floor))
+    return ready.order_by(job.sort_key, job.id).limit(most())
 
 
 def _by_id(sql: Dialect) -> Any:
@@ -147,12 +173,13 @@ def _with_first_job(sql: Dialect, distinct: Any, column: Any, index: Any, *condi
     return select(value, first.order_by(job.priority, job.id).limit(1).correlate_except(jobs).scalar_subquery())
 
 
-def _name_heads(sql: Dialect) -> Any:
-    return _with_first_job(sql, _lanes(sql), job.lane, by_lane)
+def _name_heads(sql: Dialect, has_floor: bool) -> Any:
+    return _with_first_job(sql, _lanes(sql), job.lane, by_lane, *_above_floor(job.priority, has_floor))
 
 
-def _queue_heads(sql: Dialect, has_after: bool, lane_lists: int) -> Any:
+def _queue_heads(sql: Dialect, has_after: bool, lane_lists: int, has_floor: bool) -> Any:
     after = bindparam("after", type_=job.queue.type) if has_after else sql.before_all_names()
     within = sql.leads_with(job.phase, const(READY)) & (job.queue <= bindparam("last", type_=job.queue.type))
     own = [in_own_lanes(sql, lane_lists)] if lane_lists else []
+    own += _above_floor(job.priority, has_floor)
     return _with_first_job(sql, sql.distinct(job.queue, within, by_queue, after, most()), job.queue, by_queue, *own)

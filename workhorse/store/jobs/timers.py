@@ -1,5 +1,6 @@
 """What the passing of time does to waiting jobs: they become due, or expire."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import case, exists, select
@@ -7,11 +8,16 @@ from sqlalchemy import case, exists, select
 from workhorse.db.connection import BATCH, Connection
 from workhorse.db.connection import batches as in_parts
 from workhorse.db.dialects.base import Dialect
-from workhorse.model.states import FINISHED, LATER, WAITING
-from workhorse.store.jobs import transitions
-from workhorse.store.jobs.expressions import indexed_phase, job, most, number, still_in
+from workhorse.model.states import LATER, WAITING
+from workhorse.store.jobs import endings, transitions
+from workhorse.store.jobs.expressions import indexed_phase, is_shared, job, most, number, still_in
 from workhorse.store.queues import budgets
 from workhorse.store.schema import RUNNING, batches, by_deadline, by_phase, const, meta, nudges
+
+_ALL = 2**31 - 1
+
+# Jobs that this transaction has locked, by id: each with its queue and the twin that it waits for.
+_Locked = dict[int, tuple[str | None, int | None]]
 
 
 class Outlook(NamedTuple):
@@ -44,7 +50,8 @@ class Outlook(NamedTuple):
 
 class Step(NamedTuple):
     moved: dict[int, str | None]  # Id and queue.
-    left: dict[int, str | None]  # In the batch, but someone else has them locked. Each with the queue that must wait.
+    left: dict[int, str | None]  # In the batch, but someone else has them locked. Each with the queue that must wait,
+    # which is none for a shared job: its queue goes on without it.
     is_full: bool  # There may be more than one batch.
     successors: dict[int, int]  # Jobs that still wait for a twin, by the twin's id.
 
@@ -78,8 +85,9 @@ def outlook(conn: Connection) -> Outlook:
     return Outlook(*conn.rows(_outlook)[0])
 
 
-def _passed(sql: Dialect, timer: str) -> Any:
-    rows = _in_order(sql, timer, job.id, job.queue, job.debounce_key)
+def _passed(sql: Dialect, timer: str, are_shared: bool | None) -> Any:
+    rows = _in_order(sql, timer, job.id, job.queue, is_shared().label("is_shared"))
+    rows = rows if are_shared is None else rows.where(is_shared() == const(int(are_shared)))
     return rows.where(_moment(timer) <= number("moment")).limit(most())
 
 
@@ -87,29 +95,56 @@ def _lock(sql: Dialect, timer: str) -> Any:
     unchanged = still_in(LATER) if timer == "due" else still_in(*WAITING)
     passed = _moment(timer) + const(0) <= number("moment")
     return (
-        select(job.id, job.waits_for)
+        select(job.id, job.queue, job.waits_for)
         .where(sql.among(job.id, "ids"), unchanged, passed)
         .with_for_update(skip_locked=True)
     )
 
 
+def _lock_first_shared(sql: Dialect, timer: str) -> Any:
+    rows = _passed(sql, timer, True).with_only_columns(job.id, job.queue, job.waits_for)
+    return rows.with_for_update(skip_locked=True)
+
+
 def step(conn: Connection, timer: str, now: int) -> Step:
-    """Move one batch of the jobs whose `timer`, "due" or "deadline", has run out."""
-    found = conn.rows((_passed, timer), moment=now, most=BATCH)
-    passed = {id: queue for id, queue, _ in found}
-    is_full = len(passed) == BATCH
-    locked = dict(conn.rows((_lock, timer), ids=list(passed), moment=now)) if passed else {}
-    held_back = _behind_unfinished(conn, locked) if timer == "due" else {}
-    if held_back:
-        conn.run(transitions.look_again, ids=list(held_back))
-        for id in held_back:
-            del locked[id], passed[id]
-    if locked:
-        conn.run(transitions.become_due if timer == "due" else transitions.expire, ids=list(locked))
-    moved = {id: passed.pop(id) for id in locked}
-    # An application's transaction may hold a debounced job for long, so its queue goes on without it.
-    left = {id: None if debounce_key else queue for id, queue, debounce_key in found if id in passed}
+    """Moves one batch of the jobs whose `timer`, "due" or "deadline", has run out."""
+    found, locked = _read_and_lock(conn, timer, now, None)
+    left = {id: None if shared else queue for id, queue, shared in found if id not in locked}
+    is_full = len(found) == BATCH
+    if is_full and any(shared and id in left for id, _, shared in found):
+        # An application's transaction may hold any number of shared jobs, and they must not hide those behind them.
+        found, locked = _read_and_lock(conn, timer, now, False)
+        left |= {id: queue for id, queue, _ in found if id not in locked}
+        free = _first_free_shared(conn, timer, now)
+        locked, is_full = locked | free, max(len(found), len(free)) >= BATCH
+    ahead = {id: twin for id, (_, twin) in locked.items() if twin and timer == "due"}
+    unfinished = endings.unfinished(conn, list(set(ahead.values())))
+    held_back = {id: twin for id, twin in ahead.items() if twin in unfinished}
+    moved = {id: queue for id, (queue, _) in locked.items() if id not in held_back}
+    for ids in in_parts(list(held_back)):
+        conn.run(transitions.look_again, ids=ids)
+    for ids in in_parts(list(moved)):
+        conn.run(transitions.become_due if timer == "due" else transitions.expire, ids=ids)
     return Step(moved, left, is_full, {twin: id for id, twin in held_back.items()})
+
+
+def _read_and_lock(conn: Connection, timer: str, now: int, are_shared: bool | None) -> tuple[Sequence[Any], _Locked]:
+    found = conn.rows((_passed, timer, are_shared), moment=now, most=BATCH)
+    return found, _by_id(conn.rows((_lock, timer), ids=[row[0] for row in found], moment=now) if found else ())
+
+
+def _first_free_shared(conn: Connection, timer: str, now: int) -> _Locked:
+    if conn.sql.claims_by != "reading":
+        return _by_id(conn.rows((_lock_first_shared, timer), moment=now, most=BATCH))
+    locked: _Locked = {}  # This database cannot limit a locking read.
+    for part in in_parts(conn.rows((_passed, timer, True), moment=now, most=_ALL)):
+        if len(locked) < BATCH:
+            locked |= _by_id(conn.rows((_lock, timer), ids=[row[0] for row in part], moment=now))
+    return locked
+
+
+def _by_id(rows: Sequence[Any]) -> _Locked:
+    return {id: (queue, twin) for id, queue, twin in rows}
 
 
 def _lock_later(sql: Dialect) -> Any:
@@ -121,14 +156,3 @@ def look_now(conn: Connection, successors: list[int]) -> None:
     for part in in_parts(successors):
         if ids := [id for (id,) in conn.rows(_lock_later, ids=part)]:
             conn.run(transitions.look_now, ids=ids)
-
-
-def _phases(sql: Dialect) -> Any:
-    return select(job.id, job.phase).where(sql.among(job.id, "ids"))
-
-
-def _behind_unfinished(conn: Connection, waits_for: dict[int, int | None]) -> dict[int, int]:
-    """Those of the jobs that succeed a twin which has not finished, each with that twin."""
-    ahead = list(set(filter(None, waits_for.values())))
-    unfinished = {id for id, phase in conn.rows(_phases, ids=ahead) if phase not in FINISHED} if ahead else set()
-    return {id: twin for id, twin in waits_for.items() if twin and twin in unfinished}

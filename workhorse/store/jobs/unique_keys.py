@@ -1,6 +1,6 @@
 """Unique keys. A key is taken while the job that last took it is unfinished, or the one that handed it over to that."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Table, bindparam, delete, insert, select, update
 
@@ -14,27 +14,55 @@ from workhorse.store.schema import jobs, unique_keys
 key = unique_keys.c
 
 
+class Holding(NamedTuple):
+    """Who has a key."""
+
+    taker: int | None = None  # The id under the key.
+    twin: Enqueued | None = None  # The unfinished job that holds it.
+    time_left: int | None = None  # Until the twin's deadline, if it waits and has one.
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.time_left is not None and self.time_left <= 0
+
+
+def _twin_columns(sql: Dialect) -> list[Any]:
+    return [job.name, job.queue, job.priority, job.phase, (job.deadline - sql.now).label("time_left")]
+
+
 def _last_taker(sql: Dialect) -> Any:
-    columns = select(key.job_id, job.name, job.queue, job.priority, job.phase, job.waits_for)
+    columns = select(key.job_id, *_twin_columns(sql), job.waits_for)
     return columns.select_from(unique_keys.outerjoin(jobs, job.id == key.job_id)).where(key.name == bindparam("wanted"))
 
 
 def _predecessor(sql: Dialect) -> Any:
-    return select(job.id, job.name, job.queue, job.priority, job.phase).where(job.id == number("ahead"))
+    return select(job.id, *_twin_columns(sql)).where(job.id == number("ahead"))
+
+
+def holding(conn: Connection, name: str) -> Holding:
+    for *taker, ahead in conn.rows(_last_taker, wanted=name):
+        found = _holding(taker[0], *taker)
+        # A successor may be cancelled, or expire, while its predecessor runs.
+        for row in conn.rows(_predecessor, ahead=ahead) if ahead and (found.is_overdue or not found.twin) else ():
+            earlier = _holding(taker[0], *row)
+            if earlier.twin and not (earlier.is_overdue and found.twin):
+                return earlier
+        return found
+    return Holding()
+
+
+def _holding(
+    taker: int, id: int, name: str, queue: str | None, priority: int, phase: str | None, time_left: int | None
+) -> Holding:
+    if phase is None or phase in FINISHED:
+        return Holding(taker)
+    return Holding(taker, Enqueued(id, name, queue, priority, state_of(phase), False), time_left)
 
 
 def last_taker(conn: Connection, name: str) -> tuple[int | None, Enqueued | None]:
-    """Returns the id under the key, and the unfinished job that holds the key, if there is one."""
-    for *taker, ahead in conn.rows(_last_taker, wanted=name):
-        twin = _if_unfinished(*taker)
-        if twin is None and ahead:  # A successor may be cancelled, or expire, while its predecessor runs.
-            twin = next((_if_unfinished(*row) for row in conn.rows(_predecessor, ahead=ahead)), None)
-        return taker[0], twin
-    return None, None
-
-
-def _if_unfinished(id: int, name: str, queue: str | None, priority: int, phase: str | None) -> Enqueued | None:
-    return None if phase is None or phase in FINISHED else Enqueued(id, name, queue, priority, state_of(phase), False)
+    """Returns the id under the key, and the twin, if an enqueue can be dropped for it with nothing to write."""
+    found = holding(conn, name)
+    return found.taker, found.twin if found.time_left is None else None
 
 
 def _create(sql: Dialect, table: Table) -> Any:

@@ -66,6 +66,12 @@ def _delete(sql: Dialect) -> Any:
     return delete(nudges).where(sql.among(nudges.c.id, "ids"))
 
 
+def send_to_the_back(conn: Connection, noted: dict[int, str]) -> None:
+    """Replaces the nudges of queues that cannot be settled for now by one each, which stands in no other's way."""
+    remove(conn, list(noted))
+    add(conn, set(noted.values()), LAST_PRIORITY)
+
+
 def remove(conn: Connection, ids: list[int]) -> None:
     for batch in batches(ids):
         conn.run(_delete, ids=batch)

@@ -23,11 +23,11 @@ from workhorse.db.connection import Connection, Statement, batches
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.queues import MOST_READY, Place, QueueRule, QueueSettings, holders, next_in_line
 from workhorse.model.rates import Limit
-from workhorse.model.states import HELD, PARKED, READY
+from workhorse.model.states import HELD, PARKED, READY, WAITING
 from workhorse.model.times import SECOND
 from workhorse.model.turns import ReadyJob
 from workhorse.store.jobs import transitions
-from workhorse.store.jobs.expressions import indexed_phase, job, most, still_in
+from workhorse.store.jobs.expressions import indexed_phase, is_shared, job, most, still_in
 from workhorse.store.queues import budgets, nudges
 from workhorse.store.schema import (
     LOCK_COUNT,
@@ -53,6 +53,7 @@ _CHANGES: dict[str, Statement] = {
 @dataclass
 class Settled:
     busy: set[str] = field(default_factory=set)  # Someone else was at work on these queues, so they are not settled.
+    kept_waiting: set[str] = field(default_factory=set)  # Those of them in which that may be an application.
     ready: list[ReadyJob] = field(default_factory=list)  # All ready jobs of the others, each queue's in their order.
     made_ready: set[int] = field(default_factory=set)
     next_budget: budgets.Budget | None = None  # The first whose timer will run out.
@@ -70,7 +71,15 @@ def _lock_queues(sql: Dialect) -> Any:
 def _front(sql: Dialect, count: int) -> Any:
     """The jobs that have a slot, and the first parked ones, of `count` queues."""
     place = select(
-        job.priority, job.id, job.phase, job.slot, job.has_failed, job.queue, job.lane, job.claim, job.debounce_key
+        job.priority,
+        job.id,
+        job.phase,
+        job.slot,
+        job.has_failed,
+        job.queue,
+        job.lane,
+        job.claim,
+        is_shared().label("is_shared"),
     )
     lines = (
         sql.using(place, by_queue)
@@ -85,7 +94,8 @@ def _front(sql: Dialect, count: int) -> Any:
 
 
 def _lock_waiting(sql: Dialect) -> Any:
-    return select(job.id).where(sql.among(job.id, "ids"), still_in(READY, PARKED)).with_for_update(skip_locked=True)
+    waiting = select(job.id, job.phase).where(sql.among(job.id, "ids"), still_in(*WAITING))
+    return waiting.with_for_update(skip_locked=True)
 
 
 def load_settings(conn: Connection) -> QueueSettings:
@@ -190,15 +200,14 @@ class Settler:
 
     def _apply(self, conn: Connection, changes: dict[str, list[Place]], settled: Settled) -> None:
         locked: list[Place] = []
-        debounced = [
-            place for places in changes.values() for place in places if place.debounce_key and place.phase == PARKED
-        ]
-        for batch in batches([*changes.get("park", ()), *debounced]):
+        shared = [one for places in changes.values() for one in places if one.is_shared and one.phase in WAITING]
+        for batch in batches([*changes.get("park", ()), *shared]):
             # A ready job that cannot be locked is being claimed. Whether it starts is not known yet.
-            # A debounced one is getting new arguments, in a transaction of the application that may last.
-            free = {id for (id,) in conn.rows(_lock_waiting, ids=[place.id for place in batch])}
-            locked += (place for place in batch if place.id not in free)
+            # A shared one is being changed by an enqueue, in a transaction of the application that may last.
+            free = dict(conn.rows(_lock_waiting, ids=[place.id for place in batch]))
+            locked += (place for place in batch if free.get(place.id) != place.phase)
         settled.busy.update(place.queue for place in locked)
+        settled.kept_waiting.update(place.queue for place in locked if place.is_shared)
         left, being_claimed = {one.id for one in locked}, {one.queue for one in locked if one.phase == READY}
         for change, statement in _CHANGES.items():
             gives_a_turn = change not in ("park", "take slot")
