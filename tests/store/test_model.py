@@ -130,6 +130,7 @@ class StoreMachine(RuleBasedStateMachine):
 
     def enqueue_one(self, name, delay, expires_in, batch=None, **options):
         model = self.model
+        expires_in = None if options["unique_key"] else expires_in
         expires_at = expires_in and model.now + expires_in * SECOND
         timing = {"delay": delay, "expires_at": expires_at and from_micros(expires_at)}
         receipt = self.app.find_job(name).options(**options, **timing).enqueue()
