@@ -18,7 +18,7 @@ from workhorse.store import rows
 from workhorse.store.batches import batch_rows
 from workhorse.store.jobs import job_queries
 from workhorse.store.monitoring import alert_rows, summaries
-from workhorse.store.queues import holds
+from workhorse.store.queues import steering
 from workhorse.store.queues.settle import load_settings
 from workhorse.store.schedules import schedule_rows
 from workhorse.store.workers import stacks, worker_rows
@@ -75,20 +75,20 @@ class SystemView:
 
     @cached_property
     def overrides(self) -> dict[str, Override]:
-        return holds.overrides(self.conn) if self.settings.overrides else {}
+        return steering.overrides(self.conn) if self.settings.overrides else {}
 
     @cached_property
     def paused_queues(self) -> dict[str, Pause]:
-        return holds.pauses(self.conn, holds.QUEUE_PAUSE)
+        return steering.pauses(self.conn, steering.QUEUE_PAUSE)
 
     @cached_property
     def name_pauses(self) -> dict[str, Pause]:
-        return holds.pauses(self.conn, holds.NAME_PAUSE)
+        return steering.pauses(self.conn, steering.NAME_PAUSE)
 
     @cached_property
     def paused_names(self) -> dict[str, Pause]:
         """Every job name that one of `name_pauses` holds back."""
-        return holds.with_boot_runs(self.name_pauses, {one.host for one in self.workers}) if self.name_pauses else {}
+        return steering.with_boot_runs(self.name_pauses, {one.host for one in self.workers}) if self.name_pauses else {}
 
     def usual(self, names: Iterable[str]) -> dict[str, Usual]:
         """Returns how long these job names take, for those with a history."""

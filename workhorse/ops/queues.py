@@ -13,7 +13,7 @@ from workhorse.model.states import LATER, PARKED
 from workhorse.model.text import checked_name
 from workhorse.monitoring.diagnosis import SystemView, describe_queues
 from workhorse.ops.base import Operations, checked_limit, current_actor, stored_reason
-from workhorse.store.queues import holds, queue_queries
+from workhorse.store.queues import queue_queries, steering
 from workhorse.store.queues.settle import load_settings
 
 DEPTH_CAP = 10_000
@@ -53,21 +53,23 @@ class Queues(Operations):
 
     def pause(self, name: str, reason: str | None = None) -> None:
         """Running jobs finish; no further one starts."""
-        self._store.write(holds.pause, holds.QUEUE_PAUSE, _one_queue(name), current_actor(), stored_reason(reason))
+        self._store.write(
+            steering.pause, steering.QUEUE_PAUSE, _one_queue(name), current_actor(), stored_reason(reason)
+        )
 
     def resume(self, name: str) -> None:
-        if not self._store.write(holds.lift, holds.QUEUE_PAUSE, _one_queue(name), current_actor()):
+        if not self._store.write(steering.lift, steering.QUEUE_PAUSE, _one_queue(name), current_actor()):
             raise Refused(f"queue {name!r} is not paused")
         self._announce()
 
     def set(self, name: str, *, reason: str | None = None, **limits: Unpack[Limits]) -> None:
         """Overrides the queue's `concurrency`, `rate` or both at once, until `unset`. None stands for no limit."""
         changes = checked_limits(limits)
-        self._store.write(holds.override, _one_queue(name), changes, current_actor(), stored_reason(reason))
+        self._store.write(steering.override, _one_queue(name), changes, current_actor(), stored_reason(reason))
         self._announce()
 
     def unset(self, name: str) -> None:
-        if not self._store.write(holds.lift, holds.OVERRIDE, _one_queue(name), current_actor()):
+        if not self._store.write(steering.lift, steering.OVERRIDE, _one_queue(name), current_actor()):
             raise Refused(f"queue {name!r} has no override")
         self._announce()
 

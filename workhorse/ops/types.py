@@ -12,7 +12,7 @@ from workhorse.model.times import SECOND, Duration, from_micros
 from workhorse.ops.base import Operations, checked_limit, current_actor, stored_reason
 from workhorse.ops.reports import checked_range
 from workhorse.store.monitoring import summaries
-from workhorse.store.queues import holds
+from workhorse.store.queues import steering
 
 
 class Types(Operations):
@@ -60,16 +60,18 @@ class Types(Operations):
         return [SlowRun(id, took, from_micros(at), failed) for took, id, at, failed in runs[: checked_limit(limit)]]
 
     def paused(self) -> dict[str, Pause]:
-        return self._store.read(holds.pauses, holds.NAME_PAUSE)
+        return self._store.read(steering.pauses, steering.NAME_PAUSE)
 
     def pause(self, name: str, reason: str | None = None) -> None:
         """Running jobs finish; no further one of this name starts."""
         name = checked_name(name, "a job's name")
-        self._store.write(holds.pause, holds.NAME_PAUSE, name, current_actor(), stored_reason(reason))
+        self._store.write(steering.pause, steering.NAME_PAUSE, name, current_actor(), stored_reason(reason))
         self._announce()
 
     def resume(self, name: str) -> None:
-        if not self._store.write(holds.lift, holds.NAME_PAUSE, checked_name(name, "a job's name"), current_actor()):
+        if not self._store.write(
+            steering.lift, steering.NAME_PAUSE, checked_name(name, "a job's name"), current_actor()
+        ):
             raise Refused(f"the jobs named {name!r} are not paused")
         self._announce()
 

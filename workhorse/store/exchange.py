@@ -7,7 +7,8 @@ An exchange is a list of steps, in `_plain` and `_with_upkeep`. Two invariants h
   knows that. Any other makes a *guarded* claim, which takes nothing if a timer has run out or something more urgent
   has come, or if the queues' settings have changed, since a job name may have been paused. It then asks for a poll.
 
-A *poll* is an exchange that first looks at the timers, the nudges and the ready jobs.
+A *poll* is an exchange that first looks at the timers, the nudges and the ready jobs. Whatever must happen at a certain
+time is a timer; see upkeep.py.
 """
 
 import math
@@ -23,24 +24,20 @@ from workhorse.db.database import Database
 from workhorse.db.dialects.base import LOCK_WAIT, Dialect
 from workhorse.model.attempts import Claim, Outcome
 from workhorse.model.states import EXPIRED, SNOOZED, SUCCEEDED, WAITS_AGAIN
-from workhorse.model.times import SECOND
 from workhorse.model.turns import Turn
 from workhorse.store.batches.closer import Closer
-from workhorse.store.jobs import claim, finish, job_queries, misfits, results, timers, transitions
+from workhorse.store.jobs import claim, finish, job_queries, misfits, results, transitions
 from workhorse.store.jobs.claim import Claimer, Room, Shape
 from workhorse.store.jobs.expressions import job, number
-from workhorse.store.queues import budgets, holds, nudges
-from workhorse.store.queues.settle import Settler
+from workhorse.store.jobs.successors import Successors
+from workhorse.store.outlook import Lookout, Outlook
+from workhorse.store.poll_clock import FIRST_RETRY, PollClock
+from workhorse.store.queues import nudges
+from workhorse.store.queues.settle import Settled, Settler
+from workhorse.store.upkeep import Upkeep
 
 _NUDGES_PER_EXCHANGE = 1_000
-# A busy worker polls after so many times what a poll costs it, and sooner after a notification.
-_POLL_SPACING, _POLL_SPACING_WHEN_WOKEN = 40, 15
-_SETTLE_SPACING = 8  # The same for what the poll spends on settling, which is much for many wide queues.
-# Seconds
-_SOONEST_POLL, _LATEST_POLL = 0.05, 0.5
-_FIRST_RETRY, _LONGEST_RETRY = 0.002, 0.1  # While another holds a queue or a job that we need.
-_STAND_BY = 0.04  # A rate's timer is left to the worker that has set it. The others look this much later.
-_KEEP_ORDER_FOR = 2.0  # While a flood of jobs is becoming due.
+_KEEP_ORDER_FOR = 2.0  # Seconds for which claims wait while a flood of jobs is becoming due.
 
 
 @dataclass(slots=True)
@@ -61,18 +58,16 @@ class _Round:
 
     outcomes: Sequence[Outcome]
     room: Room
-    outlook: timers.Outlook | None  # Only a poll has one.
+    outlook: Outlook | None  # Only a poll has one.
     reply: Reply
-    changed: set[str]  # These queues must be settled or nudged.
-    postponed: set[str]  # These only get a nudge.
-    incomplete: set[str | None] = field(default_factory=set)  # These have due jobs that are not in line yet.
-    awake: set[str] = field(default_factory=set)  # Their rate lets more jobs through. Their timer stands for a nudge.
-    timed: set[str] = field(default_factory=set)  # Such a timer will charge the starts of this round.
-    made_ready: set[int] = field(default_factory=set)
-    is_guarded: bool = True
-    is_flood: bool = False  # More jobs are becoming due than one batch holds, so their order is not known yet.
-    has_more_upkeep: bool = False
-    is_contended: bool = False
+    upkeep: Upkeep
+    postponed: set[str]  # These queues only get a nudge now, and the next poll settles them.
+    is_guarded: bool
+    settled: Settled | None = None
+
+    @property
+    def has_spare_slots(self) -> bool:
+        return len(self.reply.claims) < self.room.count
 
 
 Step = Callable[[Connection, _Round], None]
@@ -81,19 +76,14 @@ Step = Callable[[Connection, _Round], None]
 class Exchange:
     def __init__(self, database: Database, claimer: Claimer, retry_delay: float) -> None:
         self._database, self._claimer, self._retry_delay = database, claimer, retry_delay
-        self._settler, self._holds = Settler(), holds.Holds()
-        self._is_unconfirmed = False  # Whether a transaction has begun that is not known to have committed.
-        self.closer = Closer(database)
-        # The latest jobs that this worker has seen waiting for a twin, by the twin's id.
-        self._successors: dict[int, int] = {}
-        self._own_budget_at = 0  # The last timer that this worker has set for a rate.
+        self._settler, self._successors, self._clock = Settler(), Successors(), PollClock()
+        self.lookout, self.closer = Lookout(self._settler, self._successors), Closer(database)
         self._plain: list[Step] = [self._record, self._postpone, self._settle, self._claim]
         self._with_upkeep: list[Step] = [self._record, self._run_timers, self._settle, self._survey, self._claim]
         self._owed: set[str] = set()  # The next poll settles these queues.
-        self._perhaps_expired: list[int] = []  # By a commit whose reply has not come.
-        self._polled_at = self._poll_took = self._settling_took = 0.0
-        self._in_order_at = time.monotonic()
-        self._retry_in = _FIRST_RETRY
+        self._is_unconfirmed = False  # Whether a transaction has begun that is not known to have committed.
+        self._perhaps_expired: list[int] = []  # The jobs that such a transaction has expired, if it did commit.
+        self._in_order_at = time.monotonic()  # When it last claimed with no flood going on.
 
     def run(self, outcomes: Sequence[Outcome], room: Room, *, is_poll: bool = False) -> Reply:
         """Writes the outcomes, and claims as many jobs as there is room for."""
@@ -101,21 +91,20 @@ class Exchange:
         is_poll = is_poll or self._needs_poll(room)
         has_ended_batch = is_poll and self.closer.close_complete()
         outlook = self._look(room) if is_poll else None
-        has_upkeep = outlook is not None and bool(outlook.has_work or self._owed or self._perhaps_expired)
+        has_upkeep = outlook is not None and self._has_upkeep(outlook)
         steps = self._with_upkeep if has_upkeep else self._plain
         changed = {outcome.claim.queue for outcome in outcomes if outcome.claim.queue is not None}
         postponed = self._may_wait(outcomes, changed, room.count) if changed and not has_upkeep else set()
 
         def begin() -> _Round:
             queues = changed | self._owed if has_upkeep else changed - postponed
-            return _Round(
-                outcomes, room, outlook, Reply(), queues, postponed, is_guarded=not outlook or bool(postponed)
-            )
+            return _Round(outcomes, room, outlook, Reply(), Upkeep(queues), postponed, not outlook or bool(postponed))
 
         def run_steps(conn: Connection) -> _Round:
-            # A try that was rolled back may have read settings that it had changed itself. Their version is reused.
+            # A try that was rolled back may have changed the queues' settings, and then read them. The next real
+            # change would get the same version number, and so go unnoticed.
             if self._is_unconfirmed:
-                self._settler = Settler()
+                self._settler.forget_settings()
             round, self._is_unconfirmed = begin(), True
             for step in steps:
                 step(conn, round)
@@ -147,31 +136,27 @@ class Exchange:
         return self._poll_due_in() <= 0 or not self._can_all_wait(self._owed, room.count)
 
     def _poll_due_in(self) -> float:
-        if self._claimer.is_woken:
-            spacing = _POLL_SPACING_WHEN_WOKEN * self._poll_took
-        else:
-            spacing = max(_POLL_SPACING * self._poll_took, _SETTLE_SPACING * self._settling_took, _SOONEST_POLL)
-        return self._polled_at + min(spacing, _LATEST_POLL) - time.monotonic()
+        return self._clock.due_in(self._claimer.is_woken)
 
-    def _look(self, room: Room) -> timers.Outlook:
+    def _look(self, room: Room) -> Outlook:
         """Reads the timers and the nudges. With no upkeep to do, it surveys at once, outside any transaction."""
 
-        def look(conn: Connection) -> timers.Outlook:
-            outlook = timers.outlook(conn)
-            if outlook.settings_version != self._holds.version:
-                self._holds = holds.load(conn, outlook.settings_version)
-                self._claimer.leave_out(self._holds.names, self._holds.version)
-            outlook = outlook._replace(next_hold_end=self._holds.next_end)
-            if (room.count or room.kept) and not (outlook.has_work or self._owed or self._perhaps_expired):
+        def look(conn: Connection) -> Outlook:
+            outlook = self.lookout.look(conn)
+            self._claimer.leave_out(self.lookout.pauses.names, self.lookout.pauses.version)
+            if (room.count or room.kept) and not self._has_upkeep(outlook):
                 self._claimer.survey(conn)
             return outlook
 
         began_at = time.monotonic()
         outlook = self._database.read(look)
-        self.closer.any_running = outlook.running_batch is not None
-        self._polled_at = time.monotonic()
-        self._poll_took, self._settling_took = self._polled_at - began_at, 0.0
+        self.closer.any_running = outlook.any_batch_runs
+        self._clock.begin_poll()
+        self._clock.note_reading(began_at)
         return outlook
+
+    def _has_upkeep(self, outlook: Outlook) -> bool:
+        return outlook.has_work or bool(self._owed or self._perhaps_expired)
 
     def _may_wait(self, outcomes: Sequence[Outcome], queues: set[str], count: int) -> set[str]:
         """The queues whose settling can wait for the next poll, where one pass does it for many jobs."""
@@ -188,81 +173,53 @@ class Exchange:
     def _record(self, conn: Connection, round: _Round) -> None:
         round.reply.verdicts = finish.record(conn, round.outcomes, self._retry_delay)
         round.is_guarded |= _sets_a_timer(round.reply.verdicts)
-        if successors := self._successors_of(round.outcomes):
-            timers.look_now(conn, successors)
-            round.has_more_upkeep = True
+        round.upkeep.has_more |= self._successors.wake(conn, round.outcomes)
         for outcome in round.outcomes if round.reply.verdicts else ():
             if outcome.state == WAITS_AGAIN and outcome.failure:
                 self._claimer.surveyor.note_misfits(misfits.lane_for(outcome.claim), can_run=False)
 
-    def _successors_of(self, outcomes: Sequence[Outcome]) -> list[int]:
-        known = self._successors
-        return [known[one.claim.id] for one in outcomes if one.claim.id in known] if known else []
-
     def _run_timers(self, conn: Connection, round: _Round) -> None:
-        outlook, reply = round.outlook, round.reply
+        outlook, upkeep = round.outlook, round.upkeep
         assert outlook
-        reply.expired = [one.id for one in job_queries.get(conn, self._perhaps_expired) if one.state == EXPIRED]
+        upkeep.expired = [one.id for one in job_queries.get(conn, self._perhaps_expired) if one.state == EXPIRED]
         for timer in outlook.passed:
-            if timer == "hold":
-                round.changed.update(holds.end_passed(conn, outlook.now))
-                round.has_more_upkeep = True
-                continue
-            if timer == "budget":
-                round.awake.update(budgets.awake(conn, outlook.now))
-                continue
-            step = timers.step(conn, timer, outlook.now)
-            round.changed.update(filter(None, step.moved.values()))
-            self._successors = (self._successors if len(self._successors) < BATCH else {}) | step.successors
-            round.is_flood |= step.is_full
-            round.has_more_upkeep = round.has_more_upkeep or bool(step.moved) or not step.left
-            round.is_contended |= bool(step.left)
-            if timer == "deadline":
-                reply.expired += step.moved
-            else:
-                round.made_ready.update(id for id, queue in step.moved.items() if queue is None)
-                round.incomplete = set(step.left.values())
-        self._perhaps_expired = reply.expired
+            timer.run(conn, outlook.now, upkeep)
+        self._perhaps_expired = round.reply.expired = upkeep.expired
 
     def _postpone(self, conn: Connection, round: _Round) -> None:
         if round.postponed:
             nudges.add_for_next_job(conn, round.postponed, self._known_level(round.postponed))
 
     def _settle(self, conn: Connection, round: _Round) -> None:
-        outlook = round.outlook
-        noted = nudges.first(conn, _NUDGES_PER_EXCHANGE) if outlook and outlook.nudged else {}
-        if not (queues := round.changed.union(noted.values(), round.awake)):
+        outlook, upkeep = round.outlook, round.upkeep
+        noted = nudges.first(conn, _NUDGES_PER_EXCHANGE) if outlook and outlook.is_nudged else {}
+        if not (queues := upkeep.changed.union(noted.values(), upkeep.awake)):
             return
-        # A queue with due jobs that are not in its line yet must wait, or it could start out of order.
-        deferred = queues if round.is_flood and outlook and "due" in outlook.passed else queues & round.incomplete
+        deferred = queues if upkeep.are_all_incomplete else queues & upkeep.incomplete
         began_at = time.monotonic()
-        settled = self._settler.settle(conn, queues - deferred, round.awake)
-        self._settling_took = max(self._settling_took, time.monotonic() - began_at)
-        if (budget := settled.next_budget) and budget.wake_at:
-            round.reply.poll_in, self._own_budget_at = (budget.wake_at - budget.now) / SECOND, budget.wake_at
-        round.timed = settled.timed
+        settled = round.settled = self._settler.settle(conn, queues - deferred, upkeep.awake)
+        self._clock.note_settling(began_at)
         unsettled = deferred | settled.busy
         done = [id for id, queue in noted.items() if queue not in unsettled]
         nudges.remove(conn, done)
         if len(noted) == _NUDGES_PER_EXCHANGE:
             nudges.send_to_the_back(conn, {id: queue for id, queue in noted.items() if queue in settled.kept_waiting})
         # What we changed needs a nudge of its own, since whoever is settling the queue may remove the one we saw.
-        nudges.add(conn, unsettled & round.changed)
+        nudges.add(conn, unsettled & upkeep.changed)
         self._claimer.offer(settled.ready)
-        round.made_ready |= settled.made_ready
-        round.is_contended |= bool(unsettled)
-        round.has_more_upkeep |= bool(round.awake - unsettled)  # Only the next poll can tell whose budget is next.
-        round.has_more_upkeep |= len(noted) == _NUDGES_PER_EXCHANGE and bool(done)
+        upkeep.made_ready |= settled.made_ready
+        upkeep.is_contended |= bool(unsettled)
+        upkeep.has_more |= bool(upkeep.awake - unsettled)  # Only the next poll can tell whose timer is next.
+        upkeep.has_more |= len(noted) == _NUDGES_PER_EXCHANGE and bool(done)
 
     def _survey(self, conn: Connection, round: _Round) -> None:
         if round.room.count or round.room.kept:
             began_at = time.monotonic()
             self._claimer.survey(conn)
-            self._polled_at = time.monotonic()
-            self._poll_took += self._polled_at - began_at
+            self._clock.note_reading(began_at)
 
     def _claim(self, conn: Connection, round: _Round) -> None:
-        if not round.is_flood:
+        if not round.upkeep.is_flood:
             self._in_order_at = time.monotonic()
         elif time.monotonic() - self._in_order_at < _KEEP_ORDER_FOR:
             return
@@ -273,13 +230,13 @@ class Exchange:
 
     # --- The same steps as one statement, where the database can do that
 
-    def _fits_one_statement(self, outcomes: Sequence[Outcome], room: Room, outlook: timers.Outlook | None) -> bool:
+    def _fits_one_statement(self, outcomes: Sequence[Outcome], room: Room, outlook: Outlook | None) -> bool:
         if not (self._database.sql.combines_updates and room.count and self._claimer.turns) or (outlook and room.kept):
             return False
         fence = outcomes[0].claim.number if outcomes else 0
         return (
             len(outcomes) <= BATCH
-            and not self._successors_of(outcomes)
+            and not self._successors.of(outcomes)
             and len(finish.results_of(outcomes)) <= results.ROWS_PER_INSERT
             and all(one.state == SUCCEEDED and one.claim.number == fence and not one.notes for one in outcomes)
         )
@@ -303,43 +260,52 @@ class Exchange:
         return round
 
     def _known_level(self, queues: Collection[str]) -> int | None:
-        """The priority for these queues' nudges, if all still have ready jobs. No parked job is more urgent."""
+        """Returns the priority for these queues' nudges, or None if the database must look it up.
+
+        While a queue has ready jobs, none of its parked ones is more urgent than they are, so their priority will do.
+        """
         turns = self._claimer.turns
         return turns.level if all(turns.has_jobs_of(queue, 1) for queue in queues) else None
 
     # --- After
 
     def _conclude(self, round: _Round) -> Reply:
-        reply, claimer, outlook = round.reply, self._claimer, round.outlook
-        reply.has_polled = outlook is not None
-        if round.made_ready:
-            reply.left_ready |= bool(round.made_ready.difference(one.id for one in reply.claims))
-        claimed_from = {one.queue for one in reply.claims if one.queue is not None} - round.timed
-        self._owed.update(round.postponed, filter(self._settler.is_settled_after_starts, claimed_from))
-        if is_short := len(reply.claims) < round.room.count:
-            self._settling_took = 0.0  # With slots to spare, settling keeps no job waiting.
-        reply.may_have_more |= bool(reply.claims) and claimer.may_have_missed
-        if round.has_more_upkeep or _sets_a_timer(reply.verdicts):
-            reply.poll_in = 0
-        elif is_short and round.is_guarded and (not reply.claims or claimer.turns) and not reply.may_have_more:
-            reply.poll_in = 0  # A guard may have stopped the claim.
-        elif round.is_contended:
-            reply.poll_in = min(reply.poll_in, self._retry_in)
-        elif self._owed or (claimer.is_woken and (round.room.count or round.room.kept)):
-            due_in = 0 if is_short and round.is_guarded else max(self._poll_due_in(), _FIRST_RETRY)
-            reply.poll_in = min(reply.poll_in, due_in)
-        if any(outcome.claim.batch_id for outcome in round.outcomes) or (reply.expired and self.closer.any_running):
-            self.closer.is_owed = True
-        if self.closer.is_owed:
-            reply.poll_in = min(reply.poll_in, max(self.closer.due_in, 0 if is_short else self._poll_due_in()))
+        reply, upkeep, outlook = round.reply, round.upkeep, round.outlook
+        self._owed.update(round.postponed, self._settler.owed_after(reply.claims, round.settled))
+        self.closer.note_ended(round.outcomes, reply.expired)
+        if round.has_spare_slots:
+            self._clock.note_spare_slots()
+        if upkeep.made_ready:
+            reply.left_ready |= bool(upkeep.made_ready.difference(one.id for one in reply.claims))
+        reply.may_have_more |= bool(reply.claims) and self._claimer.may_have_missed
+        reply.poll_in = min(self._follow_up_in(round), self._own_timers_in(round))
         if outlook:
-            self._retry_in = min(2 * self._retry_in, _LONGEST_RETRY) if round.is_contended else _FIRST_RETRY
-            reply.is_idle = is_short and not reply.may_have_more and reply.poll_in == math.inf
-            if outlook.next_budget is not None and outlook.next_budget > self._own_budget_at:
-                outlook = outlook._replace(next_budget=outlook.next_budget + int(_STAND_BY * SECOND))
-            if outlook.next_timer is not None:
-                reply.poll_in = min(reply.poll_in, max((outlook.next_timer - outlook.now) / SECOND, self._retry_in))
+            self._clock.end_poll(was_contended=upkeep.is_contended)
+            reply.has_polled = True
+            reply.is_idle = round.has_spare_slots and not reply.may_have_more and reply.poll_in == math.inf
+            reply.poll_in = min(reply.poll_in, max(outlook.next_timer_in, self._clock.retry_in))
         return reply
+
+    def _follow_up_in(self, round: _Round) -> float:
+        """The seconds until a poll should take up what this exchange has left undone. Infinite if it left nothing."""
+        reply, claimer = round.reply, self._claimer
+        if round.upkeep.has_more or _sets_a_timer(reply.verdicts):
+            return 0
+        fell_short_under_guard = round.is_guarded and round.has_spare_slots
+        if fell_short_under_guard and (not reply.claims or claimer.turns) and not reply.may_have_more:
+            return 0  # The guard may have stopped the claim, and only a poll can tell.
+        if round.upkeep.is_contended:
+            return self._clock.retry_in
+        if self._owed or (claimer.is_woken and (round.room.count or round.room.kept)):
+            return 0 if fell_short_under_guard else max(self._poll_due_in(), FIRST_RETRY)
+        return math.inf
+
+    def _own_timers_in(self, round: _Round) -> float:
+        """The seconds until the timers that this worker has set itself, and which no outlook has shown yet."""
+        closing_in = self.closer.due_in
+        if closing_in < math.inf and not round.has_spare_slots:  # A busy worker makes no extra poll for that.
+            closing_in = max(closing_in, self._poll_due_in())
+        return min(closing_in, round.settled.again_in) if round.settled else closing_in
 
 
 def _sets_a_timer(verdicts: finish.Verdicts) -> bool:

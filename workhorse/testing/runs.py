@@ -4,7 +4,6 @@ import math
 from asyncio import CancelledError
 from collections.abc import Callable, Iterator
 
-from workhorse.db.connection import Connection
 from workhorse.model.attempts import Claim
 from workhorse.model.errors import Refused, WorkhorseError
 from workhorse.model.filters import JobFilter
@@ -12,9 +11,8 @@ from workhorse.model.queues import Served
 from workhorse.model.states import FAILED
 from workhorse.model.times import SECOND
 from workhorse.store.exchange import Exchange
-from workhorse.store.jobs import job_queries, time_travel, timers
+from workhorse.store.jobs import job_queries, time_travel
 from workhorse.store.jobs.claim import Claimer, Room
-from workhorse.store.queues import holds
 from workhorse.testing.attempts import Performer
 from workhorse.worker import job_logs, portal
 from workhorse.worker.attempt import Attempt
@@ -69,11 +67,16 @@ class Runs:
                 self._check(claim, performer, limit if (allowed := allowed - 1) < 0 else None)
                 yield self._perform(performer, claim)
                 continue
-            pause = store.read(_until_next_timer)
+            pause = self._until_next_timer()
             if pause is None or (pause and not left):
                 return
             store.write(time_travel.skip, step := int(min(pause, left)))
             left -= step
+
+    def _until_next_timer(self) -> int | None:
+        """Returns the microseconds until a job becomes due or expires, or a snoozed queue goes on."""
+        outlook = self._context.store.read(self._exchange.lookout.look)
+        return min((max(timer.at - outlook.now, 0) for timer in outlook.timers), default=None)
 
     def _claim(self) -> Claim | None:
         self.declare()
@@ -112,9 +115,3 @@ class Runs:
             Scheduler(context, frozenset(), _LABEL).tally()
         if verdicts.get(attempt.claim.key) == FAILED and attempt.error is not None:
             self.failures[attempt.id] = attempt.error
-
-
-def _until_next_timer(conn: Connection) -> int | None:
-    """Returns the microseconds until a job becomes due or expires, or a snoozed queue goes on."""
-    outlook = timers.outlook(conn)._replace(next_hold_end=holds.load(conn, 0).next_end)
-    return None if outlook.next_timer is None else max(outlook.next_timer - outlook.now, 0)

@@ -79,6 +79,10 @@ def take_back(conn: Connection, id: int | None, members: Sequence[int]) -> None:
 # --- Ending
 
 
+def first_running() -> Any:
+    return select(batch.id).where(batch.stage == const(RUNNING)).order_by(batch.stage, batch.id).limit(1)
+
+
 def _any_member(sql: Dialect, status: int) -> Any:
     found = sql.using(select(job.id), by_member).where(job.member_status == const(status), job.batch_id == batch.id)
     return found.order_by(job.member_status, job.batch_id).limit(1).correlate(batches).scalar_subquery()

@@ -15,7 +15,7 @@ from workhorse.model.states import CANCELLED, FAILED, HELD, SNOOZED, SUCCEEDED, 
 from workhorse.model.times import SECOND
 from workhorse.store.jobs import history, misfits, results, transitions
 from workhorse.store.jobs.expressions import job
-from workhorse.store.queues import holds
+from workhorse.store.queues import steering
 
 RETRYING = "retrying"
 REFUSED = "refused"
@@ -142,7 +142,7 @@ def _end(conn: Connection, outcome: Outcome, verdict: str, retry_delay: float) -
     elif verdict == SNOOZED:
         conn.run(transitions.snooze, **values, pause=round((outcome.pause or 0) * SECOND))
         if outcome.holds_lane:
-            holds.snooze(conn, claim, outcome.pause or 0)
+            steering.snooze(conn, claim, outcome.pause or 0)
     else:
         conn.run((transitions.end, verdict), **values)
 

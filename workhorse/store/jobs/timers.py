@@ -1,59 +1,26 @@
 """What the passing of time does to waiting jobs: they become due, or expire."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
-from sqlalchemy import case, exists, select
+from sqlalchemy import select
 
-from workhorse.db.connection import BATCH, Connection
+from workhorse.db.connection import BATCH, Connection, Statement
 from workhorse.db.connection import batches as in_parts
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.states import LATER, WAITING
-from workhorse.store.jobs import endings, transitions
+from workhorse.store.jobs import transitions
 from workhorse.store.jobs.expressions import indexed_phase, is_shared, job, most, number, still_in
-from workhorse.store.queues import budgets
-from workhorse.store.schema import RUNNING, batches, by_deadline, by_phase, const, meta, nudges
+from workhorse.store.schema import by_deadline, by_phase, const
+from workhorse.store.upkeep import Upkeep
 
 _ALL = 2**31 - 1
 
 # Jobs that this transaction has locked, by id: each with its queue and the twin that it waits for.
 _Locked = dict[int, tuple[str | None, int | None]]
-
-
-class Outlook(NamedTuple):
-    now: int
-    next_due: int | None
-    next_deadline: int | None
-    nudged: int
-    settings_version: int
-    next_budget: int | None
-    running_batch: int | None  # The id of any.
-    next_hold_end: int | None = None  # The exchange fills this in.
-
-    @property
-    def passed(self) -> list[str]:
-        """The timers that have run out, in the order in which to see to them."""
-        timers = {"hold": self.next_hold_end, "deadline": self.next_deadline, "due": self.next_due}
-        timers["budget"] = self.next_budget
-        return [timer for timer, moment in timers.items() if moment is not None and moment <= self.now]
-
-    @property
-    def next_timer(self) -> int | None:
-        return min(
-            filter(None, (self.next_due, self.next_deadline, self.next_hold_end, self.next_budget)), default=None
-        )
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self.nudged or self.passed)
-
-
-class Step(NamedTuple):
-    moved: dict[int, str | None]  # Id and queue.
-    left: dict[int, str | None]  # In the batch, but someone else has them locked. Each with the queue that must wait,
-    # which is none for a shared job: its queue goes on without it.
-    is_full: bool  # There may be more than one batch.
-    successors: dict[int, int]  # Jobs that still wait for a twin, by the twin's id.
+# Jobs that another transaction has locked, by id, each with the queue that must wait for it. A shared job has none.
+_Left = dict[int, str | None]
+_HoldBack = Callable[[Connection, Mapping[int, int]], Collection[int]]
 
 
 def _in_order(sql: Dialect, timer: str, *columns: Any) -> Any:
@@ -66,23 +33,9 @@ def _moment(timer: str) -> Any:
     return job.sort_key if timer == "due" else job.deadline
 
 
-def _outlook(sql: Dialect) -> Any:
-    earliest = (_in_order(sql, timer, _moment(timer)).limit(1).scalar_subquery() for timer in ("due", "deadline"))
-    is_nudged = case((exists(select(const(1)).select_from(nudges)), const(1)), else_=const(0))
-    version = select(meta.c.amount).where(meta.c.name == const("queue_settings")).scalar_subquery()
-    running = select(batches.c.id).where(batches.c.stage == const(RUNNING)).order_by(batches.c.stage, batches.c.id)
-    return select(
-        sql.now,
-        *earliest,
-        is_nudged,
-        version,
-        budgets.first_wake().scalar_subquery(),
-        running.limit(1).scalar_subquery(),
-    )
-
-
-def outlook(conn: Connection) -> Outlook:
-    return Outlook(*conn.rows(_outlook)[0])
+def first(sql: Dialect, timer: str) -> Any:
+    """The earliest time of any job's `timer`, which is "due" or "deadline"."""
+    return _in_order(sql, timer, _moment(timer)).limit(1)
 
 
 def _passed(sql: Dialect, timer: str, are_shared: bool | None) -> Any:
@@ -106,8 +59,34 @@ def _lock_first_shared(sql: Dialect, timer: str) -> Any:
     return rows.with_for_update(skip_locked=True)
 
 
-def step(conn: Connection, timer: str, now: int) -> Step:
-    """Moves one batch of the jobs whose `timer`, "due" or "deadline", has run out."""
+def expire(conn: Connection, now: int, upkeep: Upkeep) -> None:
+    """Expires one batch of the jobs whose deadline has passed."""
+    locked, left = _lock_passed(conn, "deadline", now, upkeep)
+    _move(conn, transitions.expire, locked, left, upkeep)
+    upkeep.expired += locked
+
+
+def promote(conn: Connection, now: int, upkeep: Upkeep, *, hold_back: _HoldBack) -> None:
+    """Puts one batch of the jobs whose time has come in line, except those that `hold_back` keeps waiting."""
+    locked, left = _lock_passed(conn, "due", now, upkeep)
+    for id in hold_back(conn, {id: twin for id, (_, twin) in locked.items() if twin}):
+        del locked[id]
+    _move(conn, transitions.become_due, locked, left, upkeep)
+    upkeep.made_ready.update(id for id, (queue, _) in locked.items() if queue is None)
+    upkeep.incomplete, upkeep.are_all_incomplete = set(filter(None, left.values())), upkeep.is_flood
+
+
+def _move(conn: Connection, transition: Statement, locked: _Locked, left: _Left, upkeep: Upkeep) -> None:
+    for ids in in_parts(list(locked)):
+        conn.run(transition, ids=ids)
+    upkeep.changed.update(queue for queue, _ in locked.values() if queue)
+    upkeep.is_contended |= bool(left)
+    # Only another poll can tell when this timer runs out next. If all its jobs were locked, that poll should wait.
+    upkeep.has_more |= bool(locked) or not left
+
+
+def _lock_passed(conn: Connection, timer: str, now: int, upkeep: Upkeep) -> tuple[_Locked, _Left]:
+    """Locks one batch of the jobs whose `timer` has run out."""
     found, locked = _read_and_lock(conn, timer, now, None)
     left = {id: None if shared else queue for id, queue, shared in found if id not in locked}
     is_full = len(found) == BATCH
@@ -117,15 +96,8 @@ def step(conn: Connection, timer: str, now: int) -> Step:
         left |= {id: queue for id, queue, _ in found if id not in locked}
         free = _first_free_shared(conn, timer, now)
         locked, is_full = locked | free, max(len(found), len(free)) >= BATCH
-    ahead = {id: twin for id, (_, twin) in locked.items() if twin and timer == "due"}
-    unfinished = endings.unfinished(conn, list(set(ahead.values())))
-    held_back = {id: twin for id, twin in ahead.items() if twin in unfinished}
-    moved = {id: queue for id, (queue, _) in locked.items() if id not in held_back}
-    for ids in in_parts(list(held_back)):
-        conn.run(transitions.look_again, ids=ids)
-    for ids in in_parts(list(moved)):
-        conn.run(transitions.become_due if timer == "due" else transitions.expire, ids=ids)
-    return Step(moved, left, is_full, {twin: id for id, twin in held_back.items()})
+    upkeep.is_flood |= is_full
+    return locked, left
 
 
 def _read_and_lock(conn: Connection, timer: str, now: int, are_shared: bool | None) -> tuple[Sequence[Any], _Locked]:
@@ -145,14 +117,3 @@ def _first_free_shared(conn: Connection, timer: str, now: int) -> _Locked:
 
 def _by_id(rows: Sequence[Any]) -> _Locked:
     return {id: (queue, twin) for id, queue, twin in rows}
-
-
-def _lock_later(sql: Dialect) -> Any:
-    return select(job.id).where(sql.among(job.id, "ids"), still_in(LATER)).with_for_update(skip_locked=True)
-
-
-def look_now(conn: Connection, successors: list[int]) -> None:
-    """Brings the next look at these jobs forward, since their twins have just ended an attempt."""
-    for part in in_parts(successors):
-        if ids := [id for (id,) in conn.rows(_lock_later, ids=part)]:
-            conn.run(transitions.look_now, ids=ids)

@@ -59,11 +59,11 @@ def take_slot_away(sql: Dialect) -> Update:
 
 
 def make_ready(sql: Dialect, slot: str) -> Update:
-    """`slot` is "its own" for a job that has kept one, "the only" in a serial queue, and else "any"."""
+    """`slot` is "kept" if the job has one already. Else it gets slot 0 of a "serial" queue, or any of a "wide" one."""
     ready = _these(sql).where(still_in(PARKED)).values(phase=const(READY))
-    if slot == "its own":
+    if slot == "kept":
         return ready
-    return ready.values(slot_queue=job.queue, slot=const(0) if slot == "the only" else job.id, has_failed=const(0))
+    return ready.values(slot_queue=job.queue, slot=const(0) if slot == "serial" else job.id, has_failed=const(0))
 
 
 # --- Running

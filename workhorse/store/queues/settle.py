@@ -10,6 +10,7 @@ also after it has failed.
 a slot is always freed before it is given, since a unique index refuses two jobs in a serial queue's only slot.
 """
 
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -21,6 +22,7 @@ from sqlalchemy import bindparam, select, union_all, update
 
 from workhorse.db.connection import Connection, Statement, batches
 from workhorse.db.dialects.base import Dialect
+from workhorse.model.attempts import Claim
 from workhorse.model.queues import MOST_READY, Place, QueueRule, QueueSettings, holders, next_in_line
 from workhorse.model.rates import Limit
 from workhorse.model.states import HELD, PARKED, READY, WAITING
@@ -39,14 +41,17 @@ from workhorse.store.schema import (
     queue_pauses,
     queue_rules,
 )
+from workhorse.store.upkeep import Timer, Upkeep
 
 settings_version = select(meta.c.amount).where(meta.c.name == "queue_settings")
 
 _QUEUES_PER_READ = 16
+# The worker that has set a rate's timer is on time for it. The others come later, so that they do not all compete.
+_LEFT_TO_ITS_SETTER = SECOND // 25
 _CHANGES: dict[str, Statement] = {
     "park": transitions.park,
     "take slot": transitions.take_slot_away,
-    **{slot: (transitions.make_ready, slot) for slot in ("its own", "the only", "any")},
+    **{slot: (transitions.make_ready, slot) for slot in ("kept", "serial", "wide")},
 }
 
 
@@ -56,8 +61,9 @@ class Settled:
     kept_waiting: set[str] = field(default_factory=set)  # Those of them in which that may be an application.
     ready: list[ReadyJob] = field(default_factory=list)  # All ready jobs of the others, each queue's in their order.
     made_ready: set[int] = field(default_factory=set)
-    next_budget: budgets.Budget | None = None  # The first whose timer will run out.
-    timed: set[str] = field(default_factory=set)  # A budget's timer will have these queues settled again.
+    # For queues with a rate: the seconds until the first may start more jobs, and those that wait for such a time.
+    again_in: float = math.inf
+    throttled: set[str] = field(default_factory=set)
 
 
 def lock_id(queue: str) -> int:
@@ -126,11 +132,23 @@ class Settler:
     """Keeps the queues' settings between transactions. The lock rows say when they have changed."""
 
     def __init__(self) -> None:
+        self.forget_settings()
+        self._own_wake_at = 0  # The last time at which this worker has set a rate's timer to run out.
+
+    def forget_settings(self) -> None:
         self._version, self._watches_starts = -1, False
         self._settings = QueueSettings({}, frozenset())
 
+    def timer(self, first_wake_at: int) -> Timer:
+        """The timer for the first time at which a queue's rate allows more starts."""
+        is_anothers = first_wake_at > self._own_wake_at
+        return Timer(first_wake_at, _wake_queues, leeway=_LEFT_TO_ITS_SETTER if is_anothers else 0)
+
     def settle(self, conn: Connection, queues: Collection[str], awake: Collection[str] = ()) -> Settled:
-        """Settles the queues that nobody else is settling. It never waits for one. Those `awake` have a budget."""
+        """Settles the queues that nobody else is settling, and never waits for one.
+
+        `awake` are those of the queues whose rate's timer has run out.
+        """
         locked = self._lock(conn, queues)
         settled, changes = Settled(set(queues).difference(locked)), defaultdict[str, list[Place]](list)
         fronts = self._read_fronts(conn, locked)
@@ -141,16 +159,25 @@ class Settler:
             ready += self._plan(queue, fronts[queue], changes, spending.get(queue))
         self._apply(conn, changes, settled)
         if spending or awake:
-            settled.next_budget = budgets.save(conn, spending)
-            settled.timed = {queue for queue, one in spending.items() if one.is_throttled and one.wake_at}
-            budgets.forget(conn, set(locked).intersection(awake) - limits.keys())  # They have lost their rate.
+            if (first := budgets.save(conn, spending)) and first.wake_at:
+                settled.again_in, self._own_wake_at = (first.wake_at - first.now) / SECOND, first.wake_at
+            settled.throttled = {queue for queue, one in spending.items() if one.is_throttled and one.wake_at}
+            budgets.forget(conn, set(locked).intersection(awake) - limits.keys())  # They have no rate any more.
         settled.ready = [
             ReadyJob(*one[:2], one.lane, one.queue, None) for one in ready if one.queue not in settled.busy
         ]
         return settled
 
-    def is_settled_after_starts(self, queue: str) -> bool:
-        return self._version < 0 or (self._watches_starts and self._settings.rule(queue).is_settled_after_starts)
+    def owed_after(self, claims: Sequence[Claim], settled: Settled | None) -> list[str]:
+        """The queues that need settling because these jobs have started, given what the same exchange has settled."""
+        queues = {one.queue for one in claims if one.queue is not None}
+        if settled:
+            queues -= settled.throttled  # Their timer will have them settled.
+        if self._version < 0:  # Before it has read the rules, any queue may be such a one.
+            return list(queues)
+        return [
+            queue for queue in queues if self._watches_starts and self._settings.rule(queue).is_settled_after_starts
+        ]
 
     def _rate_limits(self, queues: Sequence[str]) -> dict[str, Limit]:
         rules = {queue: self._settings.rule(queue) for queue in queues}
@@ -186,7 +213,7 @@ class Settler:
         holding = {place.id for place in holders(rule, places)}
         line = next_in_line(rule, queue in self._settings.paused, places)
         line = budget.admit(line, places) if budget else line
-        chosen, gift = {place.id for place in line}, "the only" if rule.concurrency == 1 else "any"
+        chosen, kind_of_slot = {place.id for place in line}, "serial" if rule.concurrency == 1 else "wide"
         for place in places:
             if place.phase in HELD or (place.phase == READY and place.id in chosen):
                 continue
@@ -195,7 +222,7 @@ class Settler:
             if place.slot is not None and place.id not in holding:
                 changes["take slot"].append(place)
             if place.id in chosen:
-                changes["its own" if place.id in holding else gift].append(place)
+                changes["kept" if place.id in holding else kind_of_slot].append(place)
         return line
 
     def _apply(self, conn: Connection, changes: dict[str, list[Place]], settled: Settled) -> None:
@@ -218,6 +245,10 @@ class Settler:
                     settled.busy.update(place.queue for place in batch)
                 if gives_a_turn:
                     settled.made_ready.update(ids)
+
+
+def _wake_queues(conn: Connection, now: int, upkeep: Upkeep) -> None:
+    upkeep.awake.update(budgets.awake(conn, now))
 
 
 def settle_or_nudge(conn: Connection, queues: Collection[str]) -> None:

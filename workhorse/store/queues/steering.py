@@ -22,6 +22,7 @@ from workhorse.store import rows
 from workhorse.store.monitoring import action_log
 from workhorse.store.queues.settle import announce_change, load_settings, settle_or_nudge
 from workhorse.store.schema import name_pauses, queue_overrides, queue_pauses
+from workhorse.store.upkeep import Upkeep
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -103,19 +104,20 @@ def _new_pause(conn: Connection, actor: str, reason: str | None) -> Row:
     return {"paused_at": conn.sql.now, "paused_by": actor, "pause_reason": reason}
 
 
-def end_passed(conn: Connection, now: int) -> list[str]:
-    """Ends the pauses whose time is up, and returns their queues, which the caller settles."""
+def end_passed(conn: Connection, now: int, upkeep: Upkeep) -> None:
+    """Ends the pauses whose time is up. The next poll learns of that as of any other change of the settings."""
     queues = list(conn.execute(select(queue_pauses.c.queue).where(queue_pauses.c.paused_until <= now)).scalars())
     announce_change(conn, queues)
     for table in (queue_pauses, name_pauses):
         conn.execute(delete(table).where(table.c.paused_until <= now))
-    return queues
+    upkeep.changed.update(queues)
+    upkeep.has_more = True
 
 
 # --- Reading
 
 
-class Holds(NamedTuple):
+class Pauses(NamedTuple):
     """What a worker must know of the pauses in order to claim. Those of queues are seen to by settling."""
 
     version: int = -1  # The version of the queues' settings when these were read.
@@ -123,11 +125,11 @@ class Holds(NamedTuple):
     next_end: int | None = None
 
 
-def load(conn: Connection, version: int) -> Holds:
+def load(conn: Connection, version: int) -> Pauses:
     names = dict(conn.execute(select(name_pauses.c.name, name_pauses.c.paused_until)).all())
     ends = [conn.scalar(select(func.min(queue_pauses.c.paused_until))), *names.values()]
     here = with_boot_runs(names, [socket.gethostname()])
-    return Holds(version, frozenset(here), min(filter(None, ends), default=None))
+    return Pauses(version, frozenset(here), min(filter(None, ends), default=None))
 
 
 def with_boot_runs(paused: Mapping[str, T], hosts: Collection[str]) -> dict[str, T]:
