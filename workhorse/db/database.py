@@ -20,6 +20,7 @@ from workhorse.db.group_commit import GroupCommit
 from workhorse.db.idle import Idle, ShrinkingPool
 from workhorse.db.lent import lent
 from workhorse.db.reply_timeout import ReplyTimeout
+from workhorse.host import private_names
 from workhorse.model.errors import DatabaseError, InvalidInput, SchemaError, WorkhorseError
 from workhorse.model.text import storable, without_passwords
 
@@ -280,7 +281,7 @@ class Database(forks.ForkAware):
     def distrust_connections(self) -> None:
         """Replaces the idle connections after one has broken, since the others have likely broken too."""
         self._idle.close_all()
-        self.engine.pool._invalidate(None)  # type: ignore[arg-type]
+        private_names.distrust_pool(self.engine.pool)
 
     def close(self) -> None:
         """Closes the idle connections. The next use connects again."""

@@ -104,7 +104,7 @@ class Dispatcher:
         finally:
             self._is_closed = True
             for courier in self._busy().values():
-                courier.line.cut()
+                courier.sender.cut()
             give_up_at = time.monotonic() + 1  # They hand their leases back.
             for courier in self._busy().values():
                 courier.join(give_up_at - time.monotonic())

@@ -1,11 +1,10 @@
-"""The program that speaks to one target. It answers each line of JSON with one: null, or why the delivery failed.
+"""The program that speaks to one target. It answers each "deliver" with "delivered", or "failed" and why.
 
 It is a process of its own so that a hanging target can be cut off, and so that no log or tracer sees an address.
 An answer never quotes a library or a server, since they quote the address.
 """
 
 import base64
-import json
 import logging
 import os
 import re
@@ -20,6 +19,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from workhorse.model.addresses import scheme_of, service_at
+from workhorse.worker.programs.line import Line
 
 _UNEXPLAINED = "the service did not take the message"
 
@@ -92,15 +92,12 @@ def _answer(address: str, recipient: int, message: Any) -> str | None:
     return None
 
 
-def main(timeout: int) -> None:
-    answers, sys.stdout = sys.stdout, sys.stderr  # Nothing that a library prints is taken for an answer.
+def main() -> None:
+    line, timeout = Line.inherited(0), int(sys.argv[1])
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # The alarm ends the process, even if its parent is gone.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-    for line in sys.stdin:
+    for _, *order in iter(line.receive, None):
         signal.alarm(timeout)
-        print(json.dumps(_answer(*json.loads(line))), file=answers, flush=True)
+        reason = _answer(*order)
+        line.send(["delivered"] if reason is None else ["failed", reason])
         signal.alarm(timeout)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))

@@ -10,6 +10,7 @@ from sqlalchemy import select
 from sqlalchemy.util import await_only
 
 from workhorse.db.connection import Connection
+from workhorse.host import private_names
 from workhorse.model.errors import InvalidInput
 from workhorse.model.records import Enqueued
 from workhorse.store.jobs.enqueue import NewJob
@@ -139,6 +140,5 @@ def unwrapped(session: Any) -> Any:
 
 def _connection_of(session: Any, store: Store) -> sqlalchemy.Connection:
     # A session with only `binds=` has no default connection.
-    given = getattr(session, "binds", None) or getattr(session, "_Session__binds", {})  # Private in SQLAlchemy 2.0.43.
-    binds = [bind for bind in given.values() if store.is_at(bind.engine.url)]
+    binds = [bind for bind in private_names.binds_of(session).values() if store.is_at(bind.engine.url)]
     return session.connection(bind_arguments={"bind": binds[0]} if binds else None)  # type: ignore[no-any-return]

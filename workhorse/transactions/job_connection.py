@@ -13,6 +13,7 @@ from sqlalchemy import Connection
 
 from workhorse.db.database import Contention, Database
 from workhorse.db.dialects.user_transactions import plain_label
+from workhorse.host import private_names
 from workhorse.model.errors import InvalidInput
 from workhorse.transactions.acquire import acquire
 from workhorse.transactions.early_commits import EarlyCommits, starts_with
@@ -242,8 +243,7 @@ class JobConnection:
         self._pooled.invalidate(error)
 
     def close(self) -> None:
-        # After a commit the pool is spared its rollback, which is a round trip on MySQL.
-        self._pooled._close_special(transaction_reset=self.has_committed and not self.has_begun)
+        private_names.give_back(self._pooled, is_reset=self.has_committed and not self.has_begun)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("driver_connection", "execute", "executescript"):

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 from greenlet import greenlet
 
+from workhorse.host import private_names
 from workhorse.model.stacks import Frame, Sample
 from workhorse.model.text import storable, without_passwords
 from workhorse.worker import leftovers, portal
@@ -45,7 +46,7 @@ class Snapshot:
 
     @cached_property
     def _threads(self) -> list[list[FrameType]]:
-        innermost = sys._current_frames()
+        innermost = private_names.innermost_frames()
         del innermost[threading.get_ident()]  # Our own frames would tie the snapshot into a cycle.
         return list(map(_with_callers, innermost.values()))
 

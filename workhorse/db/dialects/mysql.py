@@ -33,6 +33,7 @@ from workhorse.db.dialects import url_options
 from workhorse.db.dialects.base import IDLE_TRANSACTION, LOCK_WAIT, Dialect
 from workhorse.db.dialects.connecting import process_name
 from workhorse.db.dialects.syntax import JSON_LIST, ListType, Query, new_values
+from workhorse.host import private_names
 
 _SMALLEST_PACKET = 8 * 2**20
 _GREETING_WAIT = 10  # Seconds. The server may first look up our host name.
@@ -117,7 +118,7 @@ class MySQL(Dialect):
             return (
                 statement.prefix_with(statement.table.description).with_hint(_BY_KEY).where(*_past_key(statement.table))
             )
-        if isinstance(statement, Select) and statement._for_update_arg is not None and not statement._hints:
+        if isinstance(statement, Select) and private_names.locks_without_hint(statement):
             for table in statement.columns_clause_froms:
                 statement = statement.with_hint(table, _BY_KEY).where(*_past_key(table))
         return statement
@@ -181,7 +182,7 @@ class MySQL(Dialect):
         )
 
     def socket_of(self, raw: Any) -> int | None:
-        return super().socket_of(getattr(raw, "_sock", raw))  # PyMySQL has no public way to its socket.
+        return super().socket_of(private_names.holder_of_socket(raw))
 
     def has_table(self, connection: sqlalchemy.Connection, name: str, *_: object, **__: object) -> bool:
         # SQLAlchemy would send DESCRIBE, which fails where the server cannot write to its temporary folder.
@@ -282,7 +283,7 @@ def _connect(dialect: Any, _record: object, arguments: Any, given: dict[str, Any
 
 
 def _lift_read_timeout(raw: Any, _record: object) -> None:
-    raw._read_timeout = None
+    private_names.lift_read_timeout(raw)
 
 
 def _lock_name(token: int) -> str:

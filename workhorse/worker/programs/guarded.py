@@ -13,8 +13,7 @@ import psutil
 
 from workhorse.db import forks
 from workhorse.worker.programs import guard, sweep
-from workhorse.worker.programs.line import Line, python_running
-from workhorse.worker.programs.line import readable as readable
+from workhorse.worker.programs.line import Line, python_running, readable
 
 # This variable marks a command's children, so that those that detached are found after their guard was killed.
 MARK = "WORKHORSE_RUN_TOKEN"

@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
+from workhorse.host import private_names
 from workhorse.worker import forked, leftovers, portal
 from workhorse.worker.attempt import SUSPENDED_NAP, Attempt
 from workhorse.worker.job_loop import JobLoop
@@ -124,7 +125,7 @@ class _TasksOfJob(portal.Pacer):
 
     def note_failure_of(self, awaited: object) -> None:
         """When one child of a `gather` fails, the others run on with nobody to wait for them."""
-        for child in getattr(awaited, "_children", ()):
+        for child in private_names.gathered_by(awaited):
             self._gathered.add(child)
             child.add_done_callback(self._gathered.discard)
 

@@ -2,19 +2,20 @@
 
 import contextlib
 import signal
-import sys
 import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
+from workhorse.host import private_names
 from workhorse.model.attempts import Claim
 from workhorse.model.errors import JobCancelled
 from workhorse.worker import forked, leftovers, portal
 from workhorse.worker.attempt import Attempt
 from workhorse.worker.context import Context
-from workhorse.worker.runners.process.line import INTERRUPT, Line
+from workhorse.worker.programs.line import Line
+from workhorse.worker.runners.process.line import INTERRUPT
 
 T = TypeVar("T")
 
@@ -101,5 +102,8 @@ class ChildAttempt(Attempt):
         while (frame := getattr(awaited, "cr_frame", None)) and not getattr(awaited, "cr_running", False):
             frames.append((frame, frame.f_lineno))
             awaited = getattr(awaited, "cr_await", None)
-        frames = frames or [*traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])][::-1]
+        frames = (
+            frames
+            or [*traceback.walk_stack(private_names.innermost_frames()[threading.main_thread().ident or 0])][::-1]
+        )
         return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]

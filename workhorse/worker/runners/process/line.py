@@ -11,8 +11,6 @@ The child leaves when the worker closes its end.
 
 import signal
 
-from workhorse.worker.programs.line import Line as Line
-
 # Programs seldom use these two signals, and both are harmless without a handler.
 INTERRUPT = signal.SIGURG
 DUMP_STACK = signal.SIGWINCH

@@ -21,11 +21,11 @@ from workhorse.worker.attempt import Attempt, running
 from workhorse.worker.callbacks import Callbacks
 from workhorse.worker.context import Context
 from workhorse.worker.lifespan import Lifespan
-from workhorse.worker.programs.guarded import readable
+from workhorse.worker.programs.line import Line, readable
 from workhorse.worker.runners.coroutine import CoroutineRunner
 from workhorse.worker.runners.process import errors, records
 from workhorse.worker.runners.process.child_attempt import PROGRESS_EVERY, ChildAttempt
-from workhorse.worker.runners.process.line import DUMP_STACK, Line
+from workhorse.worker.runners.process.line import DUMP_STACK
 from workhorse.worker.runners.process.main_loop import MainLoop
 from workhorse.worker.runners.process.tidying import Tidying
 
