@@ -114,12 +114,20 @@ def test_the_old_workers_go_on_until_a_fresh_one_has_booted(daemon, project):
     assert process.wait(30) == 0
 
 
-def test_with_reload_an_edit_brings_a_new_worker(daemon, project):
+def test_with_reload_an_edit_brings_a_new_worker_also_in_a_linked_folder(daemon, project, tmp_path):
+    library = tmp_path / "library"
+    library.mkdir()
+    (library / "not_yet_imported.py").write_text("RATE = 1")
+    (library / "circle").symlink_to(library)
+    (library / "root").symlink_to("/")
+    (project.folder / "common").symlink_to(library)
     supervisor = project.start("run", "--reload")
     old = daemon.wait_for_workers(1)
     daemon.write_code("new")
-    daemon.wait_for_workers(1, other_than=old)
+    fresh = daemon.wait_for_workers(1, other_than=old)
     daemon.note.enqueue(1)
     assert wait_until(daemon.notes)[0][1] == "new"
+    (library / "not_yet_imported.py").write_text("RATE = 2")
+    daemon.wait_for_workers(1, other_than=[*old, *fresh])
     supervisor.terminate()
     assert supervisor.wait(30) == 0

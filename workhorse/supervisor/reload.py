@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 log = logging.getLogger("workhorse.supervisor")
 
@@ -57,10 +58,16 @@ def imported() -> Iterator[str]:
 
 
 def _sources_in(top: str) -> Iterator[str]:
-    for folder, inner, names in os.walk(top):
-        inner[:] = [
-            name
-            for name in inner
-            if not (name.startswith(".") or name in _NOT_SOURCES or os.path.exists(f"{folder}/{name}/pyvenv.cfg"))
-        ]
+    """Follows links, but enters no folder twice, and none that lies around `top`."""
+    real = Path(top).resolve()
+    seen = {str(one) for one in (real, *real.parents)}
+    for folder, inner, names in os.walk(top, followlinks=True):
+        found, inner[:] = sorted(inner), []
+        for name in found:
+            path = os.path.realpath(f"{folder}/{name}")
+            if not (
+                name.startswith(".") or name in _NOT_SOURCES or path in seen or os.path.exists(f"{path}/pyvenv.cfg")
+            ):
+                seen.add(path)
+                inner.append(name)
         yield from (os.path.join(folder, name) for name in names if name.endswith((".py", ".toml")))
