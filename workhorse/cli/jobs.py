@@ -87,14 +87,18 @@ def count(ctx: Context, **filters: Any) -> None:
 
 
 @commands.add("show", "jobs show 8812")
-def show(ctx: Context, id: Id, as_json: AsJson = False, reveal: Reveal = False) -> None:
+def show(ctx: Context, id: Id, limit: Limit = 50, as_json: AsJson = False, reveal: Reveal = False) -> None:
     """Show a job with its attempts, its log, and why it waits."""
-    detail = operator_app(ctx).jobs.detail(id)
+    from msgspec.structs import replace
+
+    found = operator_app(ctx).jobs.detail(id, limit=limit + 1)
+    detail = replace(found, attempts=found.attempts[1:]) if len(found.attempts) > limit else found
     if as_json:
         record = output.job_as_json(detail.job, reveal=reveal)
         output.show_json(record | {"explanation": detail.explanation, "attempts": detail.attempts})
     else:
         job_details.show_job(detail, reveal)
+    output.warn_if_cut(found.attempts, limit, "attempts")
 
 
 @commands.add("stack", "jobs stack 8812")

@@ -56,6 +56,7 @@ def check(
         output.show_json([output.plain(one, job=output.job_as_json(one.job)) for one in problems[:limit]])
     else:
         _describe(problems, status, limit, app.database_name)
+    output.warn_if_cut(problems, limit, "problems")
     mention_older_file(ctx, output.warn if as_json else output.say)
     if not is_delivered:
         output.warn(_UNDELIVERED)

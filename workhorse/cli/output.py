@@ -98,8 +98,12 @@ def show_listing(
         warn(empty)
     else:
         show_table(headers.split(), map(row, found[:limit]))
+    warn_if_cut(found, limit)
+
+
+def warn_if_cut(found: Sequence[object], limit: int, what: str = "") -> None:
     if len(found) > limit:
-        warn(f"there are more than these {limit:,}: raise --limit")
+        warn(f"there are more than these {limit:,}{what and ' '}{what}: raise --limit")
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -74,7 +74,9 @@ def show(ctx: Context, key: Key, limit: Limit = 20, as_json: AsJson = False) -> 
     from workhorse.model.words import schedule_word
 
     app = operator_app(ctx)
-    schedule, runs, now = app.schedules.get(key), app.schedules.past_runs(key, limit=limit), app.reports.now()
+    schedule, runs, now = app.schedules.get(key), app.schedules.past_runs(key, limit=limit + 1), app.reports.now()
+    output.warn_if_cut(runs, limit, "runs")
+    runs = runs[:limit]
     if as_json:
         return output.show_json(_as_json(schedule, now, app.workers.list()) | {"runs": output.plain(runs)})
     about = {"key": key, "state": schedule_word(schedule, now), "job": schedule.declaration.job}

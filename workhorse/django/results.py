@@ -20,8 +20,6 @@ from workhorse.store.jobs import job_queries, results
 
 Call = tuple[list[Any], dict[str, Any]]  # A task's args and kwargs.
 
-_MOST_ATTEMPTS = 1_000
-
 
 class Stored(NamedTuple):
     job: Job
@@ -33,7 +31,7 @@ def read(conn: Connection, id: int) -> Stored | None:
     found, arguments = job_queries.get(conn, [id]), job_queries.stored_arguments(conn, id)
     if not found or arguments is None:
         return None
-    return Stored(results.add_to(conn, found[0]), arguments, job_queries.history(conn, id, _MOST_ATTEMPTS))
+    return Stored(results.add_to(conn, found[0]), arguments, job_queries.history(conn, id))
 
 
 def task_result(task: Task, alias: str, stored: Stored, call: Call) -> TaskResult:

@@ -59,12 +59,12 @@ class Jobs(Operations):
     def get(self, id: int) -> Job:
         return self._store.read(lambda conn: results.add_to(conn, _get(conn, id)))
 
-    def detail(self, id: int) -> JobDetail:
-        """The job with its attempts, log, progress, and the reason why it waits."""
+    def detail(self, id: int, *, limit: int | None = None) -> JobDetail:
+        """The job with its attempts, log and progress, and why it waits. `limit` keeps the latest attempts."""
 
         def read(conn: Connection) -> JobDetail:
             job, view = results.add_to(conn, _get(conn, id)), SystemView(conn)
-            history = job_queries.history(conn, id)
+            history = job_queries.history(conn, id, checked_limit(limit))
             return JobDetail(job, history, explain_job(view, job, history), view.now)
 
         return self._store.read(read)
@@ -82,7 +82,7 @@ class Jobs(Operations):
         self,
         where: JobFilter | None = None,
         *,
-        limit: int | None = 100,
+        limit: int | None = None,
         after: Job | None = None,
         **filters: Unpack[FilterOptions],
     ) -> builtins.list[Job]:

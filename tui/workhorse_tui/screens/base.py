@@ -153,6 +153,11 @@ class SelectionFeed(Generic[T]):
         return self._feed
 
 
+def cut_note(rows: Sequence[object], limit: int) -> Line:
+    """For the frame of a list that was read with this limit."""
+    return [span(f"only the first {limit}", "muted")] * (len(rows) >= limit)
+
+
 class JobsBelow(Table[Job]):
     """The first jobs of the row that is selected in the table above."""
 
@@ -166,6 +171,7 @@ class JobsBelow(Table[Job]):
         if given is None:
             self.clear()
         super().show([] if self._above.selected is None else given)
+        self.note = cut_note(self.rows, _MOST_BELOW)
 
     def click(self, x: int, y: int) -> None:
         return None

@@ -26,6 +26,7 @@ from workhorse_tui.vitals import Vitals
 _LONGEST_VALUES = 8_000
 _LINES_BESIDE_LIVE_LOG = 20
 _ATTEMPTS_IN_FULL = 10
+MOST_ATTEMPTS = 50
 
 
 class JobPage(TextView):
@@ -33,7 +34,7 @@ class JobPage(TextView):
 
     def __init__(self, console: Console, job_id: int | None) -> None:
         super().__init__(console)
-        self.detail = Feed(lambda: None if job_id is None else self.ops.jobs.detail(job_id))
+        self.detail = Feed(lambda: None if job_id is None else self.ops.jobs.detail(job_id, limit=MOST_ATTEMPTS))
 
     def feeds(self) -> list[Feed[Any]]:
         return [self.detail]
@@ -77,6 +78,9 @@ def describe_job(detail: JobDetail, vitals: Vitals, width: int, height: int) -> 
     values = [_values("Arguments", job.arguments, width), *([_values("Meta", job.meta, width)] if job.meta else [])]
     result = [] if job.result is None else [[heading("Result", width), *_text(as_json(masked(job.result)), width)]]
     sections = [*attempts[:1], *result, *values, _timeline(detail, vitals, width), *attempts[1:]]
+    if len(attempts) == MOST_ATTEMPTS:
+        more = f"These are the latest {MOST_ATTEMPTS} attempts. `workhorse jobs show {job.id} --limit N` shows more."
+        sections.append(wrap([span(more, "muted")], width))
     return lines + [line for section in sections for line in ([], *section)]
 
 

@@ -19,7 +19,7 @@ from workhorse_tui.lines import Line, blank, joined, span
 from workhorse_tui.refresh import Feed
 from workhorse_tui.screens.base import Row, SelectionFeed
 from workhorse_tui.screens.columns import job_grid
-from workhorse_tui.screens.job_detail import JobPage, describe_job
+from workhorse_tui.screens.job_detail import MOST_ATTEMPTS, JobPage, describe_job
 from workhorse_tui.screens.paged import PagedView
 from workhorse_tui.screens.stack import keys_of
 from workhorse_tui.widgets.pane import Pane
@@ -43,7 +43,7 @@ class Jobs(PagedView[Job]):
             title, job_grid(self.vitals, self.window), lambda job: job.id, partial(self.nothing, "jobs", advice)
         )
         self._total = Feed(lambda: self.ops.jobs.count(self._where, cap=_COUNT_CAP), every=3)
-        self._detail = SelectionFeed(self.table, lambda job: self.ops.jobs.detail(job.id))
+        self._detail = SelectionFeed(self.table, lambda job: self.ops.jobs.detail(job.id, limit=MOST_ATTEMPTS))
         self._preview = Pane(self._draw_preview, "Selected job", id="preview")
 
     def compose(self) -> ComposeResult:

@@ -17,7 +17,7 @@ from workhorse_tui.keys import Key, turn_of
 from workhorse_tui.lines import Line, span
 from workhorse_tui.refresh import Feed
 from workhorse_tui.screens.activity import Activity
-from workhorse_tui.screens.base import FRAME, HEADER_AND_KEYS, Row, TableView
+from workhorse_tui.screens.base import FRAME, HEADER_AND_KEYS, Row, TableView, cut_note
 from workhorse_tui.screens.columns import action_grid, job_grid
 from workhorse_tui.screens.job_detail import JobPage
 from workhorse_tui.screens.problems import ProblemList, ProblemPage, copy_key
@@ -154,6 +154,8 @@ class Overview(TableView[Any]):
             table.has_cursor = table is self.table
             if table is not self._problems:
                 table.frame_role = "accent" if table.has_cursor else "frame"
+        for table in (self._parts[1].table, self._parts[4].table):  # These are the queues and the running jobs.
+            table.note = cut_note(table.rows, _MOST_ROWS)
         self._share_height()
 
     def _share_height(self) -> None:

@@ -66,7 +66,7 @@ def unfinished_twins(conn: Connection, waiting: Sequence[Job]) -> dict[int, Job]
     return {id: twins[twin] for id, twin in ahead.items() if twin in twins}
 
 
-def history(conn: Connection, job_id: int, limit: int = 50) -> list[AttemptRecord]:
+def history(conn: Connection, job_id: int, limit: int | None = None) -> list[AttemptRecord]:
     query = select(attempts).where(attempts.c.job_id == job_id).order_by(attempts.c.claim.desc()).limit(limit)
     return [to_record(AttemptRecord, row) for row in reversed(conn.execute(query).all())]
 
