@@ -66,6 +66,9 @@ def passes(database, seed, options):
     )
     print(f"  {len(record.rows):,} jobs: {listed(Counter(row.phase for row in record.rows.values()))}")
     print(f"  {len(record.runs):,} runs and {len(record.writes):,} writes; attempts ended by {listed(interrupted)}")
+    mix = record.mix
+    print(f"  {len(mix.receipts):,} mixed enqueues, {len(mix.batches):,} batches and {len(mix.runs):,} runs")
+    print(f"  operators' verbs that had an effect: {listed(+mix.effects)}")
     print(f"  {circumstances}")
     for guarantee, findings in broken.items():
         print(f"  BROKEN: {guarantee} ({len(findings):,})", *findings[:_SHOWN], sep="\n    ")

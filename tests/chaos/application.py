@@ -6,6 +6,7 @@ import time
 from contextvars import ContextVar
 
 from tests.chaos.behaviours import BEHAVIOURS, job_name
+from tests.chaos.mix import jobs as mixed_jobs
 from tests.chaos.shop import PlannedFailure, Shop
 from workhorse import Workhorse
 
@@ -101,4 +102,5 @@ def build(url, folder, *, knows_rare=True, has_hooks=True):
     for key, options in SCHEDULES.items():
         app.schedule(key, "work", params={"writes": True, "seconds": 0.1}, **EVERY_SECOND, **options)
     app.command(COMMAND, 'echo "$WORKHORSE_JOB_ID" >> commands; sleep 0.2', cwd=folder, **EVERY_SECOND)
+    mixed_jobs.declare(app, shop)
     return app

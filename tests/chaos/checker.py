@@ -1,6 +1,7 @@
 """The guarantees, as checks on the record of a calm run or a chaos run.
 
 A check is a function with `@check` that yields what it finds wrong. Each needs a spoiled record in test_checker.py.
+Those of the jobs that operators meddle with are in mix/checks.py.
 """
 
 import itertools
@@ -9,15 +10,14 @@ import re
 from collections import Counter, defaultdict
 
 from tests.chaos import truths
-from tests.chaos.application import COMMAND, DEAD_AFTER, RATE, SCHEDULES, WIDE
+from tests.chaos.application import COMMAND, RATE, SCHEDULES, WIDE
 from tests.chaos.behaviours import PAUSE
+from tests.chaos.mix import checks as mix_checks
+from tests.chaos.record import CLOCK_TOLERANCE
 from tests.chaos.workload import DOOMED
 from workhorse.model.states import EXPIRED, FAILED, FINISHED, SUCCEEDED
 from workhorse.model.times import SECOND
 
-_CLOCK_TOLERANCE = 0.01  # SQLite's clock counts milliseconds.
-# A worker on a crowded machine may need this long to reconnect, and a judge to write its verdict.
-_RECONNECTING = 3 * DEAD_AFTER
 _LONGEST_EXCHANGE = 1  # Seconds, on a crowded machine.
 _FINAL_ERRORS = ("Fail", "PlannedRefusal")
 
@@ -32,7 +32,9 @@ def check(function):
 
 def violations(record):
     """By the name of each broken guarantee."""
-    return {one.__name__: found for one in CHECKS if (found := list(one(record)))}
+    evidence = mix_checks.Evidence(record)
+    checks = [*((one, record) for one in CHECKS), *((one, evidence) for one in mix_checks.CHECKS)]
+    return {one.__name__: found for one, subject in checks if (found := list(one(subject)))}
 
 
 @check
@@ -111,7 +113,7 @@ def enqueues_commit_with_their_transaction(record):
 def logs_and_progress_are_kept(record):
     """A worker writes them after the job's own commit, so a kill can lose them."""
     for run in _successes(record, "talked"):
-        if run.pid not in record.killed_at and not _was_cut_off(record, run.pid, run.ended):
+        if run.pid not in record.killed_at and not record.was_cut_off(run.pid, run.ended):
             ending = record.endings.get((run.job_id, run.claim))
             kept = ending and (re.findall(r"job (\d+), step", ending.log or ""), ending.progress)
             if kept != ([str(run.job_id)] * 3, 3):
@@ -126,7 +128,7 @@ def no_failure_without_raising(record):
         if ending.outcome != FAILED or key in raised or ending.error_type == "WorkerLost":
             continue
         timed_out_before_it_began = ending.error_type == "JobTimeout" and key not in began
-        if not timed_out_before_it_began and not _was_cut_off(record, ending.pid, ending.at):
+        if not timed_out_before_it_began and not record.was_cut_off(ending.pid, ending.at):
             yield f"job {key[0]} did not raise, but failed with {ending.error}"
 
 
@@ -148,7 +150,7 @@ def no_run_repeated_without_cause(record):
 @check
 def no_run_early(record):
     for run in record.runs:
-        if (early := record.rows[run.job_id].arguments.get("not_before", 0) - run.began) > _CLOCK_TOLERANCE:
+        if (early := record.rows[run.job_id].arguments.get("not_before", 0) - run.began) > CLOCK_TOLERANCE:
             yield f"job {run.job_id} began {early:.3f} s before it was due"
 
 
@@ -161,7 +163,7 @@ def jobs_steer_their_retries(record):
         if error_type in _FINAL_ERRORS and record.rows[run.job_id].claim > run.claim:
             yield f"job {run.job_id} gave up, and was claimed again"
         has_paused = error_type == "Retry" or ("snoozed" in run.events and not ending)
-        if has_paused and began.get((run.job_id, run.claim + 1), math.inf) < run.ended + PAUSE - _CLOCK_TOLERANCE:
+        if has_paused and began.get((run.job_id, run.claim + 1), math.inf) < run.ended + PAUSE - CLOCK_TOLERANCE:
             yield f"job {run.job_id} came back before its pause was over"
 
 
@@ -185,25 +187,8 @@ def meta_reaches_each_attempt(record):
 @check
 def no_live_worker_evicted(record):
     for (job_id, _), ending in record.endings.items():
-        is_dead = record.killed_at.get(ending.pid, float("inf")) <= ending.at
-        if ending.error_type != "WorkerLost" or is_dead:
-            continue
-        if ending.pid in record.on_this_host:
-            yield f"job {job_id} was taken from worker {ending.pid}, which was alive on this host"
-        elif not _was_cut_off(record, ending.pid, ending.at):
-            yield f"job {job_id} was taken from worker {ending.pid}, which was alive and connected"
-
-
-def _was_cut_off(record, pid, at):
-    """A stopped or frozen process cannot reconnect, so its time to do so begins anew when it goes on."""
-    freezes = [(frozen, began, ended) for frozen, began, ended in record.freezes if ended - began > DEAD_AFTER / 2]
-    stops = sorted((began, ended) for stopped, began, ended in record.stops + freezes if stopped == pid)
-    for cut, cut_at, back_at in record.disconnections:
-        for began, ended in stops:
-            back_at = max(back_at, ended) if began <= back_at + _RECONNECTING else back_at
-        if cut == pid and cut_at <= at <= back_at + _RECONNECTING:
-            return True
-    return False
+        if ending.error_type == "WorkerLost" and not record.may_be_lost(ending.pid, ending.at):
+            yield f"job {job_id} was taken from worker {ending.pid}, which was alive, and on this host or in touch"
 
 
 def _owned_runs(record):
@@ -211,7 +196,7 @@ def _owned_runs(record):
     for run in record.runs:
         ending = record.endings.get((run.job_id, run.claim))
         was_taken = ending and (ending.outcome == "reset" or ending.error_type == "WorkerLost")
-        if not (was_taken and run.ended > ending.at - _CLOCK_TOLERANCE):
+        if not (was_taken and run.ended > ending.at - CLOCK_TOLERANCE):
             yield run, record.rows[run.job_id]
 
 
@@ -281,7 +266,7 @@ def rates_are_kept(record):
     """By the database's clock, which has the time of each job's last start. A fast queue may catch up by 80 ms."""
     starts = sorted(row.started_at for row in record.rows.values() if row.queue == "wide-rated")
     for (i, first), (j, later) in itertools.combinations(enumerate(starts), 2):
-        if j - i > RATE * (later - first + 0.08 + _CLOCK_TOLERANCE):
+        if j - i > RATE * (later - first + 0.08 + CLOCK_TOLERANCE):
             yield f"{j - i + 1} jobs of queue wide-rated started within {later - first:.3f} s"
 
 
@@ -297,7 +282,7 @@ def then_runs_once_after_the_last_member(record):
             yield f"the batch of job {id} has {len(members[id])} members, and {len(thens[id])} jobs follow it"
         elif id in makers:
             began = min((run.began for run in record.runs if run.job_id == thens[id][0].id), default=math.inf)
-            if late := [row.id for row in members[id] if row.finished_at > began + _CLOCK_TOLERANCE]:
+            if late := [row.id for row in members[id] if row.finished_at > began + CLOCK_TOLERANCE]:
                 yield f"job {thens[id][0].id} began before the members {late} had ended"
 
 
@@ -339,6 +324,12 @@ def nothing_left_held(record):
 
 
 @check
+def no_row_left_behind(record):
+    for table, rows in record.leftovers.items():
+        yield f"all jobs are deleted, and the table {table} still has {rows!r:.400}"
+
+
+@check
 def no_worker_waits_for_the_application(record):
     yield from record.hold_ups
 
@@ -358,5 +349,5 @@ def workers_stay_well(record):
         is_planned = ending.error_type in (None, "PlannedFailure", "WorkerLost", "Retry", *_FINAL_ERRORS)
         is_planned |= ending.error_type == "JobTimeout" and record.rows[job_id].timeout is not None
         is_planned |= ending.error_type == "ProcessFailed" and (job_id, claim) in crashed
-        if not is_planned and not _was_cut_off(record, ending.pid, ending.at):
+        if not is_planned and not record.was_cut_off(ending.pid, ending.at):
             yield f"job {job_id} was charged with an error that no fault explains: {ending.error}"

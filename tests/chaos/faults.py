@@ -12,10 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from sqlalchemy.exc import DBAPIError
 
 from tests.chaos.application import COMMAND, DEAD_AFTER, SCHEDULES
+from tests.chaos.mix.jobs import NAMES as MIXED_NAMES
+from tests.chaos.mix.record import Act
 from tests.chaos.shop import PATIENCE
 from tests.chaos.workload import any_queue
 from tests.support.waiting import wait_until
-from workhorse import DatabaseError, Refused
+from workhorse import DatabaseError, NotFound, Refused
 
 EVERYWHERE = {"kill": 7, "stop": 8, "reset": 9, "stop_and_reset": 4, "pause_queue": 6, "pause_schedule": 2}
 EVERYWHERE |= {"pause_name": 2, "narrow_queue": 2}
@@ -153,9 +155,11 @@ class Faults:
         return despite_outages(self._app.jobs.list, state="running")
 
     def _force_reset(self, job):
+        if job.name in MIXED_NAMES:
+            self._record.mix.acts.append(Act("reset", job.description, job.id, time.monotonic(), is_forced=True))
         try:
             self._app.jobs.reset(job, force=True)  # Given the job as it was seen, it never resets a finished one.
-        except Refused:
+        except (Refused, NotFound):
             return False
         except DatabaseError:  # It may have gone through. The job's history will tell.
             return False

@@ -9,8 +9,15 @@ from pathlib import Path
 
 from sqlalchemy import func, select
 
+from tests.chaos.application import DEAD_AFTER
+from tests.chaos.mix.jobs import NAMES as MIXED_NAMES
+from tests.chaos.mix.record import Mix
 from tests.chaos.shop import ledger, own_writes
 from workhorse.store import schema
+
+CLOCK_TOLERANCE = 0.01  # SQLite's clock counts milliseconds.
+# A worker on a crowded machine may need this long to reconnect, and a judge to write its verdict.
+_RECONNECTING = 3 * DEAD_AFTER
 
 
 @dataclass(slots=True)
@@ -45,6 +52,9 @@ class Row:
     occurrence: int | None = None
     slot: int | None = None
     timeout: int | None = None
+    attempt: int = 1
+    rerun_of: int | None = None
+    created_at: float = -math.inf
     finished_at: float = math.inf
     started_at: float = -math.inf
     is_delayed: bool = False
@@ -84,6 +94,9 @@ class Report:
     job_id: int | None = None
     schedule: str | None = None
     count: int | None = None
+    queue: str | None = None
+    name: str | None = None  # Of a job.
+    batch: int | None = None
 
 
 @dataclass
@@ -116,13 +129,30 @@ class Record:
     endings: dict = field(default_factory=dict)  # By job id and claim.
     results: dict = field(default_factory=dict)  # By job id.
     nudges: int = 0
+    leftovers: dict = field(default_factory=dict)  # By table, the rows that outlast the deletion of all jobs.
     reports: list = field(default_factory=list)
     complaints: list = field(default_factory=list)
+    mix: Mix = field(default_factory=Mix)  # The mixed jobs are only here, and not in the fields above.
     clock_offset: float = field(default_factory=lambda: time.time() - time.monotonic())
 
     def monotonic(self, micros):
         """Convert one of the database's times."""
         return micros / 1e6 - self.clock_offset
+
+    def was_cut_off(self, pid, at):
+        """A stopped or frozen process cannot reconnect, so its time to do so begins anew when it goes on."""
+        freezes = [(frozen, began, ended) for frozen, began, ended in self.freezes if ended - began > DEAD_AFTER / 2]
+        stops = sorted((began, ended) for stopped, began, ended in self.stops + freezes if stopped == pid)
+        for cut, cut_at, back_at in self.disconnections:
+            for began, ended in stops:
+                back_at = max(back_at, ended) if began <= back_at + _RECONNECTING else back_at
+            if cut == pid and cut_at <= at <= back_at + _RECONNECTING:
+                return True
+        return False
+
+    def may_be_lost(self, pid, at):
+        """Whether other workers were right to take this one for dead."""
+        return self.killed_at.get(pid, math.inf) <= at or (pid not in self.on_this_host and self.was_cut_off(pid, at))
 
     def read_problems(self, app, pids):
         """`pids` are the workers' processes, by the workers' ids."""
@@ -130,6 +160,7 @@ class Record:
         for one in problems:
             since = one.since and one.since.timestamp() - self.clock_offset
             subjects = pids.get(one.worker_id), one.job and one.job.id, one.schedule, one.count
+            subjects += one.queue, one.name or (one.job and one.job.name), one.batch
             self.reports.append(Report(one.kind, one.summary, began, ended, since, *subjects))
 
     def has_worked(self, pid):
@@ -151,7 +182,12 @@ class Record:
                     run.ended = float(at)
         for file in self.folder.glob("*.freezes"):
             self.freezes += [(int(file.stem), *map(float, line.split())) for line in file.read_text().splitlines()]
-        self.runs.sort(key=lambda run: run.began)
+        for file in self.folder.glob("*.facts"):
+            lines = map(json.loads, file.read_text().splitlines())
+            self.mix.facts |= {(job_id, claim): facts for job_id, claim, facts in lines}
+        runs, self.runs = sorted(self.runs, key=lambda run: run.began), []
+        for run in runs:
+            (self.mix if (run.job_id, run.claim) in self.mix.facts else self).runs.append(run)
         commands = self.folder / "commands"
         self.commands = Counter(map(int, commands.read_text().split() if commands.exists() else ()))
         for log in self.folder.glob("*.log"):
@@ -159,18 +195,21 @@ class Record:
             self.complaints += [f"{log.name}: {line}" for line in lines if _is_engine_error(line)]
 
     def read_database(self, connection):
-        self.writes = [tuple(row) for row in connection.execute(select(ledger))]
+        for write in map(tuple, connection.execute(select(ledger))):
+            (self.mix if write in self.mix.facts else self).writes.append(write)
         self.own_writes = [tuple(row) for row in connection.execute(select(own_writes))]
         names = [name for name in Row.__slots__ if name != "is_delayed"]
         for found in connection.execute(select(*(schema.jobs.c[name] for name in names))):
-            row = self.rows[found.id] = Row(*found)
+            row = Row(*found)
+            (self.mix if row.name in MIXED_NAMES else self).rows[row.id] = row
+            row.created_at = self.monotonic(found.created_at)
             row.arguments = json.loads(found.arguments)
             row.is_delayed = row.arguments.get("number") in self.delayed
             row.finished_at = self.monotonic(found.finished_at or math.inf)
             row.started_at = self.monotonic(found.started_at or -math.inf)
         for one in connection.execute(select(schema.attempts).where(schema.attempts.c.outcome.is_not(None))):
             pid, at = one.owner and int(one.owner.rpartition(":")[2]), self.monotonic(one.finished_at or 0)
-            self.endings[one.job_id, one.claim] = Ending(
+            (self if one.job_id in self.rows else self.mix).endings[one.job_id, one.claim] = Ending(
                 one.outcome, one.error_type, pid, at, one.error, one.log, one.progress_done
             )
         self.nudges = connection.scalar(select(func.count()).select_from(schema.nudges))

@@ -14,9 +14,12 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from sqlalchemy import exists, func, select
 from sqlalchemy.exc import DBAPIError
 
-from tests.chaos import application, crew, shop, workload
+from tests.chaos import application, crew, leftovers, shop, workload
 from tests.chaos.clerk import Clerk
 from tests.chaos.faults import ON_A_SERVER, ON_SQLITE, Faults, despite_outages
+from tests.chaos.mix import jobs as mixed_jobs
+from tests.chaos.mix.feeder import Feeder
+from tests.chaos.mix.operators import VERBS, Operator
 from tests.chaos.record import Record
 from tests.chaos.shop import PATIENCE
 from tests.support import servers
@@ -32,7 +35,11 @@ _FAULTS_AT_ONCE = 3
 _SHARE_IN_CALM, _SHARE_IN_CHAOS = 0.25, 0.03
 _BACKLOG = 4_000  # The feeding waits here, so that the faults spread over all of the work.
 # One statement, since a job may move from any phase to any other between two.
-_HAS_WORK = select(exists().where(schema.jobs.c.phase.in_(WAITING + HELD)) | exists(select(schema.nudges)))
+_HAS_WORK = select(
+    exists().where(schema.jobs.c.phase.in_(WAITING + HELD) | schema.jobs.c.slot.is_not(None))
+    | exists().where(schema.batches.c.stage != schema.ENDED)
+    | exists(select(schema.nudges))
+)
 _DOUBLED = select(shop.ledger.c.job_id).group_by(shop.ledger.c.job_id).having(func.count() > 1)
 
 
@@ -47,7 +54,7 @@ def chaos(database, folder, *, seed, jobs, faults, weights=None):
     """Run under faults. Returns the record, and how many faults of each kind hit."""
     hits = Counter()
     with _started(database, folder, jobs, has_faults=True) as run:
-        with run.asking():
+        with run.asking(), run.mixing(seed, has_faults=True):
             run.storm(seed, faults, weights or (ON_A_SERVER if SERVERS[database] else ON_SQLITE), hits)
         run.finish()
     return run.record, hits
@@ -116,7 +123,7 @@ class _Run:
         with ThreadPoolExecutor(2) as pool:
             watching, clerking = pool.submit(self._watch_problems, is_over), pool.submit(clerk.work_until, is_fed)
             try:
-                with self.asking():
+                with self.asking(), self.mixing(seed, has_faults=False):
                     for batch, groups in self._batches(seed, _SHARE_IN_CALM):
                         workload.feed(self._app, batch, groups)
                     self._await_backlog_below(workload.BATCH)
@@ -146,6 +153,26 @@ class _Run:
                 stop.set()
             self._wait(asked.done, "the last result")
         asked.result()
+
+    @contextlib.contextmanager
+    def mixing(self, seed, *, has_faults):
+        """Meanwhile, one thread enqueues mixed jobs, and two operators act on them."""
+        app, record, stop = self._app, self.record, threading.Event()
+        patiently = despite_outages if has_faults else lambda call, *args: call(*args)
+        feeder = Feeder(app, record.mix, random.Random(f"mix {seed}"), patiently)
+        without_pauses = {verb: weight for verb, weight in VERBS.items() if not verb.startswith("pause")}
+        with ThreadPoolExecutor(3) as pool:
+            tasks = [pool.submit(feeder.work_until, stop)]
+            for number, verbs in enumerate((VERBS, without_pauses)):
+                dice = random.Random(f"operator {number} {seed}")
+                operator = Operator(app, record, dice, patiently, has_faults=has_faults)
+                tasks.append(pool.submit(operator.work_until, stop, workload.deal(dice, verbs)))
+            try:
+                yield
+            finally:
+                stop.set()
+        for task in tasks:
+            task.result()
 
     def _watch_problems(self, stop):
         pids = {worker.id: worker.pid for worker in self._app.workers.list()}
@@ -203,7 +230,7 @@ class _Run:
         self._wait(lambda: self._app.jobs.count(state="due", cap=size) < size, "the backlog to shrink")
 
     def finish(self):
-        """With no help from outside, the workers must finish everything."""
+        """The workers must finish everything. Their only help is that failed jobs which hold others are cancelled."""
         self.await_crew()
         calm_since = despite_outages(self._app.reports.now)
         self._wait(lambda: self._schedules_have_reached(calm_since), "the schedules to go on")
@@ -221,9 +248,14 @@ class _Run:
     def _schedules_have_reached(self, moment):
         """One that makes up for every second in turn may lag for long. The others must be up to date."""
         schedules = self._app.schedules.list()
-        return all(one.last_job_id and (one.next_at > moment or one.key == "all-in-turn") for one in schedules)
+        return all(
+            one.last_job_id and (one.next_at > moment or one.key == "all-in-turn")
+            for one in schedules
+            if one.key != mixed_jobs.SCHEDULE
+        )
 
     def _is_finished(self):
+        Operator(self._app, self.record, random, None, has_faults=False).clear_the_way(["cancel"])
         with self._app.engine.connect() as connection:
             return not connection.scalar(_HAS_WORK)
 
@@ -238,3 +270,6 @@ class _Run:
             record.read_database(connection)
         with_results = [row.id for row in record.rows.values() if row.name in ("answer", "process")]
         record.results = {id: self._app.jobs.get(id).result for id in with_results}
+        answers = [row.id for row in record.mix.rows.values() if row.name == mixed_jobs.ANSWER]
+        record.mix.results = {id: self._app.jobs.get(id).result for id in answers}
+        record.leftovers = leftovers.after_clean_up(self._app)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import time
 
@@ -55,8 +56,14 @@ class Shop:
             os.write(self._journal, f"{event} {job.id} {job._attempt.claim.number} {time.monotonic()}\n".encode())
 
     @contextlib.contextmanager
-    def recorded(self):
+    def recorded(self, facts=None):
+        """`facts` are for a job whose row may be gone at the end."""
         job = current_job()
+        if facts is not None:
+            claim = job._attempt.claim
+            line = json.dumps([job.id, claim.number, facts | {"queue": job.queue, "retries": claim.retries}])
+            with (self._folder / f"{self._worker_pid}.facts").open("a") as file:
+                file.write(f"{line}\n")
         self.note(job, "began")
         try:
             yield job

@@ -132,6 +132,7 @@ SPOILS = [
     ("pauses_hold", start_a_paused_name),
     ("each_occurrence_once", lambda record: setattr(record.rows[15], "occurrence", 0)),
     ("each_occurrence_once", lambda record: setattr(record.rows[15], "occurrence", 2 * SECOND)),
+    ("no_row_left_behind", lambda record: record.leftovers.update(results=[(1, 1, "{}")])),
     ("nothing_left_held", lambda record: setattr(record.rows[10], "phase", "parked")),
     ("nothing_left_held", lambda record: setattr(record.rows[1], "slot", 0)),
     ("workers_stay_well", lambda record: noted(record, "raised", ending=Ending("failed", "OperationalError", PID))),

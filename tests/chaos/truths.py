@@ -3,6 +3,7 @@
 from statistics import median
 
 from tests.chaos.application import DEAD_AFTER
+from tests.chaos.mix import jobs as mixed_jobs
 from workhorse.model.states import EXPIRED, FAILED, SUCCEEDED
 
 # A worker that could not run for this share of its silence has a reason to be silent.
@@ -10,7 +11,10 @@ _HELD_UP_SHARE = 0.25
 
 
 def is_true(record, report):
-    return report.kind in _TRUTHS and _TRUTHS[report.kind](record, report)
+    is_of_the_mix = report.name in mixed_jobs.NAMES or report.queue in mixed_jobs.QUEUES or report.batch
+    is_of_the_mix = is_of_the_mix or report.schedule == mixed_jobs.SCHEDULE
+    truths = _TRUTHS | _TRUTHS_OF_THE_MIX if is_of_the_mix else _TRUTHS
+    return report.kind in truths and truths[report.kind](record, report)
 
 
 def _cover(spans, began, ended):
@@ -95,6 +99,34 @@ def _has_slowed(record, report):
     return bool(before and after) and max(after) >= max(2 * min(before), 0.1)
 
 
+def _has_a_mixed_job_failed(record, report):
+    """Its row may have been reset or deleted since, so the journals and the operators' acts must tell."""
+    mix = record.mix
+    has_raised = any(
+        not run.has_returned and run.began < report.ended and report.job_id in (None, run.job_id) for run in mix.runs
+    )
+    return has_raised or any(act.verb == "fail" and act.began < report.ended for act in mix.acts)
+
+
+def _had_a_deadline(record, report):
+    return any(
+        one.began < report.ended and one.options & {"expires_at", "expires_after"} for one in record.mix.receipts
+    )
+
+
+def _was_paused(record, report):
+    name = report.queue or report.schedule or report.name
+    acts = [act for act in record.mix.acts if (act.verb, act.lot) == ("pause", name)]
+    is_closed = report.schedule and report.ended >= record.closing_at
+    return is_closed or any(act.began < report.ended and report.began < act.ended for act in acts)
+
+
+_TRUTHS_OF_THE_MIX = {
+    **dict.fromkeys(("failures", "held", "schedule_failing"), _has_a_mixed_job_failed),
+    **dict.fromkeys(("queue_paused", "name_paused", "schedule_paused"), _was_paused),
+    "expiries": _had_a_deadline,
+    "batch_held": lambda record, report: _has_a_mixed_job_failed(record, report) or _had_a_deadline(record, report),
+}
 _TRUTHS = {
     "slowdown": _has_slowed,
     "worker_stalled": _is_silent,
