@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 
+import psutil
 import pytest
 from sqlalchemy import text
 from sqlalchemy.exc import OperationalError
@@ -126,6 +127,7 @@ def test_the_commands(site, app):
 
     worker = site.start_workhorse("run", "--reload", "--processes", 2)
     wait_until((site.folder / "first").exists, what=worker.output)
+    assert "manage.py" not in psutil.Process(worker.pid).cmdline()  # The supervisor has let go of the project.
     site.write("shop/jobs.py", site.read("shop/jobs.py").replace('"first"', '"other"'))
     wait_until((site.folder / "other").exists, what=worker.output)
     os.kill(worker.pid, signal.SIGTERM)

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import sys
 
@@ -83,7 +84,7 @@ def survivors(started):
 
 
 def keepers(worker):
-    return {one for one in worker.children() if not has_ended(one.pid) and "workhorse-keeper" in one.cmdline()}
+    return {one for one in worker.children() if not has_ended(one.pid) and "keeper" in one.cmdline()}
 
 
 def test_they_end_before_the_worker_counts_as_dead_even_if_supervisor_and_first_keeper_were_killed(
@@ -94,6 +95,7 @@ def test_they_end_before_the_worker_counts_as_dead_even_if_supervisor_and_first_
     started = programs()
     (worker,) = supervisor.workers()
     (first,) = keepers(worker)
+    assert not {"workhorse", "python"} & set(re.findall(r"\w+", str(first.cmdline())))
     first.kill()
     wait_until(lambda: keepers(worker) - {first})
     supervisor.kill()

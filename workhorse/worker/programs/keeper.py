@@ -6,6 +6,7 @@ It needs no supervisor for this, since that may have been killed together with t
 
 import contextlib
 import os
+import shlex
 import subprocess
 import threading
 import time
@@ -15,9 +16,10 @@ from workhorse.db import forks
 from workhorse.worker.programs.guard import hurried_grace
 from workhorse.worker.programs.line import python_running
 
-# A plain shell costs next to nothing, and no search for Python processes finds it. Python may have been deleted with
-# an old release, and then the shell still ends the worker's process group.
-_SCRIPT = 'trap "" HUP INT QUIT TERM TSTP USR1 USR2; read ended; "$@" || kill -s KILL -- "-$PPID"'
+# A plain shell costs next to nothing. It takes the sweep's command from its environment, so that whoever kills all
+# processes named "workhorse" or "python" spares it. If Python was deleted with an old release, the shell still ends
+# the worker's process group.
+_SCRIPT = 'trap "" HUP INT QUIT TERM TSTP USR1 USR2; read ended; (eval "exec $SWEEP") || kill -s KILL -- "-$PPID"'
 _LOOK_EVERY = 0.25  # Seconds
 
 
@@ -30,15 +32,7 @@ class Keeper:
     def __init__(self, presence: Callable[[], int | None], dead_after: float, line: int) -> None:
         self._presence, self._line = presence, line
         sweep = python_running("workhorse.worker.programs.sweep")
-        self._argv = [
-            "/bin/sh",
-            "-c",
-            _SCRIPT,
-            "workhorse-keeper",
-            *sweep,
-            str(os.getpid()),
-            str(hurried_grace(dead_after)),
-        ]
+        self._sweep = shlex.join([*sweep, str(os.getpid()), str(hurried_grace(dead_after))])
         self._process: subprocess.Popen[bytes] | None = None
         self._lock_file: tuple[int, int] | None = None
 
@@ -62,7 +56,8 @@ class Keeper:
         if old and old.poll() is None and lock_file == self._lock_file:
             return
         self._process = subprocess.Popen(
-            self._argv,
+            ["/bin/sh", "-c", _SCRIPT, "keeper"],
+            env=os.environ | {"SWEEP": self._sweep},
             stdin=self._input,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
