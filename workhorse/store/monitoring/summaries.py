@@ -97,7 +97,7 @@ def _add_to_paces(conn: Connection, batches: Mapping[int, Mapping[str, Tally]], 
                 pace.add(tally.successes, tally.began_at, at)
                 if pace.is_slow and not was_slow:
                     pace.deploy_id = deploys.at_start_of(conn, name, pace.calm_until, pace.streak_since)
-    # A monthly job keeps its history, although the periods do not reach back that far.
+    # Paces are kept three times as long as periods, so that a job which runs once a month still has one.
     recent = sorted((name for name in paces if now - paces[name].last_at < 3 * KEPT), key=lambda n: -paces[n].last_at)
     conn.execute(update(schema.paces).values(paces=_encoded({name: paces[name] for name in recent[:MOST_NAMES]})))
 
@@ -142,7 +142,7 @@ def periods(conn: Connection, seconds: float, only: str | None = None) -> Period
     # One statement reads both kinds of row, so a fold meanwhile neither hides nor doubles any.
     query = select(row.period_at, row.tallies).where(row.width.in_([_FRESH, width]), row.period_at.between(start, now))
     for at, text in conn.execute(query):
-        if only is not None:  # Skipping the others' numbers takes a fraction of the time.
+        if only is not None:  # Dropping the other names before their numbers are decoded saves most of the time.
             text = _encoded({name: raw for name, raw in _decoded(text, msgspec.Raw).items() if name == only})
         index, tallies = (at - start) // width, _decoded(text, Tally)
         found[index] = add_by_name(found[index], tallies) if found[index] else tallies
@@ -161,4 +161,4 @@ def _decoded(text: str | None, kind: type[T]) -> dict[str, T]:
     try:
         return msgspec.json.decode(text or "{}", type=dict[str, kind])  # type: ignore[valid-type]
     except msgspec.MsgspecError:
-        return {}  # It was changed by hand, and begins anew.
+        return {}  # The row was damaged by hand. It counts as empty, and is overwritten by the next fold.

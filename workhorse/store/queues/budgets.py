@@ -25,7 +25,7 @@ from workhorse.store.schema import queue_budgets
 
 budget = queue_budgets.c
 
-_SHORTEST_SLEEP = 25_000  # Microseconds. A fast queue lets several jobs through at a time.
+_SHORTEST_SLEEP = 25_000  # Microseconds. A fast queue is not settled for each start, but for several at a time.
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Budget:
         """Returns those of the line that may be ready."""
         allowed = self.limit.allowed(self.next_at, self.now)
         admitted, self.is_throttled = list(line[:allowed]), len(line) > allowed
-        # A ready job that is to be parked may be claimed first.
+        # A ready job that is about to be parked may still be claimed before that, so it is listed too.
         self.let_through = {one.id: one.claim for one in (*admitted, *(one for one in places if one.phase == READY))}
         has_saved_all = self.limit.saved_up(self.next_at, self.now + 1, is_behind=True) > self.next_at
         if self.is_throttled and not has_saved_all:
@@ -80,7 +80,7 @@ def load(conn: Connection, limits: Mapping[str, Limit], fronts: Mapping[str, dic
     for batch in batches(list(limits)):
         for queue, next_at, is_throttled, let_through, spacing in conn.rows(_read, queues=batch):
             jobs, limit = msgspec.json.decode(let_through, type=dict[int, int]), limits[queue]
-            # A new rate counts from the last start. So does the budget after the clock has stepped back.
+            # It counts again from the last start, since the rate may have changed or the clock gone back.
             next_at = min(next_at - spacing, now) + limit.interval
             budgets[queue] = Budget(limit, now, next_at, bool(is_throttled), True, jobs)
     ids = [id for one in budgets.values() for id in one.let_through]

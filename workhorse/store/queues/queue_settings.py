@@ -34,7 +34,7 @@ def declare(
     ours, had_before = Application(name, frozenset(job_names)), set()
     if rewrite:
         if _changes_of_owners(conn, ours, declared):
-            announce_change(conn, None)  # Another application may be adding itself to the same rule.
+            announce_change(conn, None)  # Its lock keeps out another application that is joining the same rule.
             for pattern, owners in _changes_of_owners(conn, ours, declared).items():
                 conn.execute(update(queue_rules).where(rule.pattern == pattern).values(_owner_column(owners)))
         had_before = set(conn.execute(select(rule.pattern)).scalars()) - declared.keys()

@@ -58,7 +58,7 @@ _CHANGES: dict[str, Statement] = {
 @dataclass
 class Settled:
     busy: set[str] = field(default_factory=set)  # Someone else was at work on these queues, so they are not settled.
-    kept_waiting: set[str] = field(default_factory=set)  # Those of them in which that may be an application.
+    kept_waiting: set[str] = field(default_factory=set)  # Of those, the ones that an application may hold for long.
     ready: list[ReadyJob] = field(default_factory=list)  # All ready jobs of the others, each queue's in their order.
     made_ready: set[int] = field(default_factory=set)
     # For queues with a rate: the seconds until the first may start more jobs, and those that wait for such a time.
@@ -119,7 +119,10 @@ def load_settings(conn: Connection) -> QueueSettings:
 
 
 def announce_change(conn: Connection, queues: Collection[str] | None) -> None:
-    """Waits for whoever is settling these queues (None: any), and makes all workers load the settings again."""
+    """Makes all workers load the queues' settings again. Call it before changing them, in the same transaction.
+
+    It takes the locks of these queues, or with None of all, so that nobody goes on settling one by the old settings.
+    """
     conn.execute(update(meta).where(meta.c.name == "queue_settings").values(amount=meta.c.amount + 1))
     stamp = update(queue_locks).values(settings_version=conn.scalar(settings_version))
     if queues is None:
@@ -252,5 +255,5 @@ def _wake_queues(conn: Connection, now: int, upkeep: Upkeep) -> None:
 
 
 def settle_or_nudge(conn: Connection, queues: Collection[str]) -> None:
-    """For a change that is made outside a worker's exchange."""
+    """Settles queues that were changed outside a worker's exchange, and nudges those that another is settling."""
     nudges.add(conn, Settler().settle(conn, queues).busy)
