@@ -140,7 +140,7 @@ def test_hooks_run_under_the_command(url, project):
         "@app.around_worker\nasync def hook():\n    print('in', flush=True)\n    yield\n    print('out', flush=True)\n",
     )
     process = project.start("run", "--app", "jobs:app")
-    wait_until(lambda: " started" in process.output())
+    wait_until(lambda: " slots, queues" in process.output())
     process.terminate()
     assert process.wait() == 0
     assert [line for line in process.output().splitlines() if line in ("in", "out")] == ["in", "out"]
