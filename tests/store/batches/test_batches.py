@@ -8,8 +8,10 @@ import pytest
 from sqlalchemy import update
 from sqlalchemy.orm import Session
 
+from tests.support.exchanges import ByHand
 from tests.support.waiting import wait_until
 from workhorse import InvalidInput, NotFound, Refused, builtin, current_job
+from workhorse.model.attempts import Outcome
 from workhorse.store import schema
 from workhorse.store.batches import batch_rows
 from workhorse.testing import sandbox
@@ -213,3 +215,18 @@ def test_a_sandbox_runs_a_batch_through_a_rate(app, shop):
             shop.part.options(queue="api").enqueue_many({"n": n} for n in range(3))
         assert [len(box.run(within=within)) for within in (0, "90m", "1h")] == [1, 1, 2]
     assert shop.ran[-1] == ("done", [0, 1, 2])
+
+
+def test_then_does_not_wait_for_the_next_sweep_through_all_batches(app, shop):
+    batch, _ = fill(app, shop, 2)
+    worker = ByHand(app.jobs._store, set(app.registry.jobs))
+    closer = worker.exchange.closer
+    closer.spacing = 10**9  # So it is when very many open batches have made a sweep costly.
+    claims = worker.poll(2).claims
+    closer.spacing = 0
+
+    for claim in claims:
+        assert app.batches.get(batch.id).then_id is None
+        assert worker.trade([Outcome(claim, "succeeded")], 0).poll_in < 1
+        worker.poll(0)
+    assert app.batches.get(batch.id).then_id
