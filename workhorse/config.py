@@ -21,9 +21,9 @@ from workhorse.model.blame import where_and_what
 from workhorse.model.commands import Command, read_cwd
 from workhorse.model.errors import InvalidInput, WorkhorseError
 from workhorse.model.schedule_tables import COMMAND_KEYS, DEFAULT_KEYS, JOB_KEYS
-from workhorse.model.settings import WorkerOptions, WorkerSettings
+from workhorse.model.settings import Processes, WorkerOptions, WorkerSettings, checked_processes
 from workhorse.model.settings_files import LogFormat, Source, working_folder
-from workhorse.model.text import checked_name, checked_number, refuse_unknown
+from workhorse.model.text import checked_name, refuse_unknown
 from workhorse.model.times import optional_seconds, seconds
 from workhorse.model.values import LogLevel, read_log_level, read_path
 from workhorse.monitoring.alert_command import command_callback
@@ -57,7 +57,7 @@ class _File(msgspec.Struct):
     heartbeat_url: str | None = None
     include: Any = None
     defaults: dict[str, Any] = {}
-    processes: int | None = None
+    processes: Any = None
     boot_timeout: float | str = 60
     metrics_port: Annotated[int, msgspec.Meta(ge=0, le=65_535)] | None = None
     metrics_host: str = "127.0.0.1"
@@ -74,7 +74,7 @@ class Group:
     """A [workers.NAME] table: `options` go to `app.worker()`."""
 
     name: str
-    processes: int
+    processes: Processes
     options: dict[str, Any]
 
 
@@ -245,7 +245,7 @@ class Config:
             raw["log_format"] = str(raw.get("log_format", "text")).lower()
             refuse_unknown("log_format", [raw["log_format"]], get_args(LogFormat))
             self.file = msgspec.convert(raw, _File)
-            checked_number(1 if self.file.processes is None else self.file.processes, "processes", 1, 1_000)
+            self.file.processes = checked_processes(raw["processes"]) if "processes" in raw else None
             for key in raw.keys() & {"name", "release"}:
                 checked_name(raw[key], key)
             self.max_wait = optional_seconds(self.file.max_wait, "max_wait", positive=True)
@@ -277,7 +277,7 @@ class Config:
             WorkerSettings().updated(options)
             if not re.fullmatch(r"\w[\w-]{0,49}", name):  # It becomes part of files' names.
                 raise InvalidInput("a group's name has up to 50 letters, digits, _ and -")
-            return Group(name, checked_number(table.get("processes", 1), "processes", 1, 1_000), options)
+            return Group(name, checked_processes(table.get("processes", 1)), options)
 
     def _bound(self, app: Workhorse) -> Workhorse:
         database = self.database

@@ -103,7 +103,7 @@ def test_a_scrape_tells_of_an_outage(tmp_path):
     reservation, port = reserve_port()
     reservation.close()
     app = Workhorse(f"sqlite:///{tmp_path}/nowhere/jobs.db")
-    metrics.Endpoint("127.0.0.1", port, lambda: app, lambda: None)
+    metrics.Endpoint("127.0.0.1", port, lambda: str(app.reports.now()), lambda: None)
     with urlopen(f"http://127.0.0.1:{port}/metrics") as answer:
         assert samples(answer.read().decode()) == {("workhorse_problems", "unreachable", "critical"): 1}
 

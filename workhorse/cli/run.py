@@ -14,7 +14,7 @@ commands = Commands()
 
 _QUEUE = "Serve only this queue; - for none, a trailing * for a prefix. Repeatable, or with commas."
 _GROUP = "Only this [workers.NAME]. Repeatable."
-_PROCESSES = "How many worker processes."
+_PROCESSES = "How many worker processes; or auto, which is the default without a pool size."
 _SHUTDOWN = "How long a stop waits for jobs; or none."
 _METRICS = "Serve /metrics and /health."
 _LEVEL = "error, warning, info, or debug, which adds signals and the life of processes."
@@ -25,7 +25,7 @@ Reload = Annotated[bool, Option("--reload", help="Restart when a source file cha
 
 def worker_options(
     pool_size: Annotated[int | None, Option(metavar="N", help="Jobs at a time in each process.")] = None,
-    processes: Annotated[int | None, Option(min=1, max=1_000, metavar="N", help=_PROCESSES)] = None,
+    processes: Annotated[str | None, Option(metavar="N", help=_PROCESSES)] = None,
     queues: Annotated[list[str] | None, Option("--queue", metavar="NAME", help=_QUEUE)] = None,
     groups: Annotated[list[str] | None, Option("--group", metavar="NAME", help=_GROUP)] = None,
     polling_interval: Annotated[str | None, Option(metavar="DURATION", help="The longest time between polls.")] = None,
@@ -77,6 +77,15 @@ def plan(ctx: Context, descriptor: int) -> None:
     answer_question(lambda: settings(ctx), Line.inherited(descriptor))
 
 
+@commands.add("answer", hidden=True)
+def answer(ctx: Context, descriptor: int) -> None:
+    """Reaches the database for a supervisor that has no worker to ask."""
+    from workhorse.supervisor.answers import be_deputy
+    from workhorse.worker.programs.line import Line
+
+    be_deputy(lambda: settings(ctx), Line.inherited(descriptor))
+
+
 @commands.add("work", hidden=True)
 def work(ctx: Context, seat: str, descriptor: int) -> int:
     """A supervisor's worker process."""
@@ -90,8 +99,9 @@ def work(ctx: Context, seat: str, descriptor: int) -> int:
 
 
 def _describe(ctx: Context) -> None:
-    from workhorse.supervisor import command_warnings
+    from workhorse.supervisor import command_warnings, machine
     from workhorse.supervisor.deployment import Deployment
+    from workhorse.supervisor.growth import MOST_WORKERS
     from workhorse.supervisor.plan import RunOptions
     from workhorse.worker.green import refuse_green_threads
 
@@ -104,7 +114,9 @@ def _describe(ctx: Context) -> None:
     for group in deployment.groups:
         chosen = app.worker_settings.updated(group.options)
         size = f"pool size {chosen.pool_size}" if chosen.pool_size else "the default pool size"
-        fields.append(("workers", f"{group.name}: {group.processes} x {size}, queues: {chosen.queues}"))
+        most = 1 if chosen.pool_size and deployment.grows == "by_default" else min(machine.cores(), MOST_WORKERS)
+        count = group.processes if group.processes != "auto" else f"1 to {most}" if most > 1 else 1
+        fields.append(("workers", f"{group.name}: {count} x {size}, queues: {chosen.queues}"))
     fields += [("job", name) for name in app.registry.jobs if not name.startswith("workhorse.builtin.")]
     for name, rule in app.registry.queue_rules.items():
         limit = f"{counted(rule.limit, 'job')} at a time" if rule.limit else "no limit"

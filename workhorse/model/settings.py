@@ -1,16 +1,19 @@
 """How a worker behaves."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import msgspec
 
+from workhorse.model.errors import InvalidInput
 from workhorse.model.queues import Served
 from workhorse.model.text import checked_number, refuse_unknown
 from workhorse.model.times import Duration, optional_seconds, seconds
 
 MAX_POOL_SIZE = 10_000
 MAX_THREADS = 1_000  # Only async jobs can fill the rest of a larger pool.
+
+Processes = int | Literal["auto"]
 
 
 class WorkerOptions(TypedDict, total=False):
@@ -39,6 +42,16 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     def updated(self, given: Mapping[str, Any]) -> "WorkerSettings":
         refuse_unknown("worker option", given, WorkerOptions.__annotations__)
         return msgspec.structs.replace(self, **{name: _checked(name, value) for name, value in given.items()})
+
+
+def checked_processes(value: object) -> Processes:
+    if not isinstance(value, str):
+        return checked_number(value, "processes", 1, 1_000)
+    if value.strip().lower() == "auto":
+        return "auto"
+    if not value.strip().isdecimal():
+        raise InvalidInput(f'processes must be a whole number or "auto", not {value!r:.60}')
+    return checked_processes(int(value))
 
 
 def _checked(name: str, value: Any) -> Any:

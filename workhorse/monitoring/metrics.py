@@ -6,8 +6,9 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, get_args
+from typing import Any, NoReturn, Protocol, get_args
 from wsgiref.simple_server import WSGIRequestHandler
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest, write_to_textfile
@@ -58,6 +59,10 @@ class Scrape:
 
     def as_text(self) -> str:
         return generate_latest(self._registry).decode()
+
+    def as_answer(self) -> str:
+        """Returns the text for /metrics, in which a comment says why the database cannot be read."""
+        return self.as_text() + (f"# {printable(self.error)}\n" if self.error else "")
 
     def write_to(self, path: Path) -> None:
         """Replace the file in one step, so that no collector reads half of it."""
@@ -168,8 +173,8 @@ def _gauges(name: str, text: str, label: str, values: Mapping[str, float]) -> Me
 class Endpoint:
     """Serves /metrics and /health in the background. `trouble` says why the workers are unhealthy, if they are."""
 
-    def __init__(self, host: str, port: int, source: Callable[[], Source], trouble: Callable[[], str | None]) -> None:
-        self._source = source
+    def __init__(self, host: str, port: int, scrape: Callable[[], str], trouble: Callable[[], str | None]) -> None:
+        self._scrape = scrape
         self._trouble = trouble
         self._one_scrape_at_a_time = threading.Lock()
         try:
@@ -188,12 +193,18 @@ class Endpoint:
     def _answer(self, path: str) -> tuple[str, str]:
         if path == "/metrics":  # Always 200: Prometheus discards the samples of any other answer.
             with self._one_scrape_at_a_time:
-                scrape = Scrape(self._source)
-            return "200 OK", scrape.as_text() + (f"# {printable(scrape.error)}\n" if scrape.error else "")
+                try:
+                    return "200 OK", self._scrape()
+                except WorkhorseError as error:
+                    return "200 OK", Scrape(partial(_raise, error)).as_answer()
         if path not in ("/health", "/healthz"):
             return "404 Not Found", "see /metrics or /health\n"
         trouble = self._trouble()
         return ("503 Service Unavailable", f"{printable(trouble)}\n") if trouble else ("200 OK", "ok\n")
+
+
+def _raise(error: WorkhorseError) -> NoReturn:
+    raise error
 
 
 class _Server6(ThreadingWSGIServer):

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import msgspec
@@ -72,13 +73,23 @@ class Assignment(msgspec.Struct, frozen=True):
     log: dict[str, Any]
     relays: list[tuple[int, int]] = []  # The worker inherits these descriptors, and relays if the supervisor is gone.
     reload: bool = False
+    may_grow: bool = False  # Whether it will be asked if extra workers should join it.
+    is_extra: bool = False
 
 
 class Begin(msgspec.Struct, frozen=True, tag=True):
     """Answers `Booted`: the worker's predecessor claims no more."""
 
 
-Order = Begin
+class Ask(msgspec.Struct, frozen=True, tag=True):
+    """See questions.py."""
+
+    number: int
+    question: str
+    arguments: list[Any]
+
+
+Order = Begin | Ask
 
 
 class Booted(msgspec.Struct, frozen=True, tag=True):
@@ -94,6 +105,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     settings: tuple[str, str] | None = None  # As in `Config.version`.
     side_folder: str | None = None  # Requests to replace a worker may come as files there.
     sources: list[str] = []  # With `--reload`, the files that it has imported.
+    has_pool_size: bool = False  # Whether the user has chosen one.
 
 
 class Polled(msgspec.Struct, frozen=True, tag=True):
@@ -108,7 +120,13 @@ class BootFailed(msgspec.Struct, frozen=True, tag=True):
     reason: str
 
 
-News = Booted | Ready | Polled | Retiring | BootFailed
+class Answer(msgspec.Struct, frozen=True, tag=True):
+    number: int
+    value: Any = None
+    error: str | None = None
+
+
+News = Booted | Ready | Polled | Retiring | BootFailed | Answer
 Hear = Callable[["Child", News | None], None]
 
 
@@ -123,6 +141,7 @@ class Child:
         self.ready: Ready | None = None
         self.error: str | None = None
         self.kill_at: float | None = None
+        self._answers: dict[int, SimpleQueue[Answer]] = {}
         relays = [descriptor for ends in assignment.relays for descriptor in ends]
         self.process, self._line = program.start_with_line("work", seat, pass_fds=relays)
         self.pid = self.process.pid
@@ -137,6 +156,26 @@ class Child:
     def is_silent(self) -> bool:
         """Whether it has missed a poll, by a wide margin."""
         return self.ready is not None and time.monotonic() - self.heard_at > self.ready.stalled_after / 2
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.retired_at < math.inf
+
+    @contextlib.contextmanager
+    def asking(self, asked: Ask) -> Iterator[Callable[[float], Answer | None]]:
+        """Sends the question, and yields a function that waits so many seconds for the answer."""
+        answers = self._answers[asked.number] = SimpleQueue()
+
+        def wait(seconds: float) -> Answer | None:
+            with contextlib.suppress(Empty):
+                return answers.get(timeout=seconds)
+            return None
+
+        try:
+            self.order(asked)
+            yield wait
+        finally:
+            del self._answers[asked.number]
 
     def send(self, number: signal.Signals) -> None:
         log.debug("%s: sending %s to pid %s", self.seat, number.name, self.pid)
@@ -157,7 +196,11 @@ class Child:
             self._line.send(msgspec.to_builtins(assignment))
             for message in self._messages():
                 with contextlib.suppress(msgspec.ValidationError):  # A newer worker may have other news.
-                    loop.call_soon(partial(hear, self, msgspec.convert(message, News)))
+                    news: News = msgspec.convert(message, News)
+                    if not isinstance(news, Answer):
+                        loop.call_soon(partial(hear, self, news))
+                    elif answers := self._answers.get(news.number):
+                        answers.put(news)
             self.process.wait()
         with contextlib.suppress(OSError):
             sweep.end_session(self.pid, grace=0)  # This finds something only if the worker had no keeper at its end.
@@ -190,6 +233,7 @@ class Parent:
             for end in ends:
                 os.set_inheritable(end, False)
         self.may_begin = threading.Event()
+        self.answer: Callable[[Ask], Answer] = lambda asked: Answer(asked.number, error="the worker has not booted")
         threading.Thread(target=self._listen, name="workhorse-lifeline", daemon=True).start()
 
     def tell(self, news: News) -> None:
@@ -209,3 +253,8 @@ class Parent:
         match order:
             case Begin():
                 self.may_begin.set()
+            case Ask():  # The database may hang, and this thread must notice if the supervisor goes meanwhile.
+                with contextlib.suppress(RuntimeError):  # The system may grant no more threads.
+                    reply = threading.Thread(target=lambda: self.tell(self.answer(order)), name="workhorse-answer")
+                    reply.daemon = True
+                    reply.start()

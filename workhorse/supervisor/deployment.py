@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -42,6 +42,8 @@ class Deployment:
         self.config, self.options, self.daemon_state = config, options, daemon_state
         self.file = msgspec.structs.replace(config.file, **options.file)
         self.groups = self._groups(config)
+        if len(self.groups) > 1 and self.grows != "never":
+            raise InvalidInput('processes = "auto" gives one group the whole machine: give each group a number')
         self.program = self._program()
 
     @property
@@ -78,9 +80,22 @@ class Deployment:
             needs_first_boot=not (self.daemon_state or self.options.processes or file.processes or config.groups),
         )
         seats = {
-            f"{group.name}.{number}": group.options for group in self.groups for number in range(1, group.processes + 1)
+            f"{group.name}.{number + 1}": group.options
+            for group in self.groups
+            for number in range(1 if group.processes == "auto" else group.processes)
         }
-        return Plan(seats, config.boot_timeout, setup)
+        return Plan(seats, config.boot_timeout, setup, self.grows)
+
+    @property
+    def grows(self) -> Literal["never", "by_default", "as_asked"]:
+        if all(group.processes != "auto" for group in self.groups):
+            return "never"
+        return "by_default" if self._is_auto_by_default else "as_asked"
+
+    @property
+    def _is_auto_by_default(self) -> bool:
+        uses_groups = self.config.groups and "queues" not in self.options.worker
+        return not (self.options.processes or self.file.processes or uses_groups)
 
     def _groups(self, config: Config) -> list[Group]:
         options, groups = self.options, config.groups
@@ -88,7 +103,7 @@ class Deployment:
         if "queues" in options.worker and options.groups:
             raise InvalidInput("give --queue or --group, not both")
         if "queues" in options.worker or not groups:
-            groups = [Group(_DEFAULT_GROUP, config.file.processes or 1, {})]
+            groups = [Group(_DEFAULT_GROUP, config.file.processes or "auto", {})]
         return [
             Group(group.name, options.processes or group.processes, group.options | options.worker)
             for group in groups

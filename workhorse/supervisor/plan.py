@@ -7,12 +7,12 @@ So a short-lived process reads them, at the start and at each soft restart, and 
 import contextlib
 import sys
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 
 from workhorse.model.errors import InvalidInput
-from workhorse.model.settings import WorkerOptions
+from workhorse.model.settings import Processes, WorkerOptions, checked_processes
 from workhorse.model.settings_files import working_folder
 from workhorse.model.values import read_log_level, read_path
 from workhorse.supervisor import state_folder
@@ -29,7 +29,7 @@ class RunOptions(msgspec.Struct, frozen=True):
 
     worker: dict[str, Any] = {}
     file: dict[str, Any] = {}
-    processes: int | None = None
+    processes: Processes | None = None
     groups: list[str] = []
     drain: bool = False
     reload: bool = False
@@ -44,7 +44,7 @@ class RunOptions(msgspec.Struct, frozen=True):
         return cls(
             {name: given[name] for name in WorkerOptions.__annotations__ if name in given},
             {name: given[name] for name in _FILE_KEYS if name in given},
-            given.get("processes"),
+            checked_processes(given["processes"]) if "processes" in given else None,
             list(given.get("groups", ())),
             given.get("drain", False),
             given.get("reload", False),
@@ -82,6 +82,8 @@ class Plan(msgspec.Struct, frozen=True):
     seats: dict[str, dict[str, Any]]  # Each has its options for `app.worker()`.
     boot_timeout: float
     setup: Setup
+    # Whether extra workers may join the only seat. By default they do not if the application gives a `pool_size`.
+    grows: Literal["never", "by_default", "as_asked"] = "never"
 
 
 class Question(msgspec.Struct, frozen=True):

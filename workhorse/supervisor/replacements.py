@@ -2,21 +2,16 @@
 
 import contextlib
 import logging
-import socket
 import threading
 import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from workhorse.model.errors import WorkhorseError
 from workhorse.supervisor.children import Child
-from workhorse.supervisor.fleet_database import FleetDatabase
 from workhorse.supervisor.main_loop import MainLoop
-
-if TYPE_CHECKING:
-    from workhorse.ops.workers import Request
+from workhorse.supervisor.questions import Questions
 
 log = logging.getLogger("workhorse.supervisor")
 
@@ -27,10 +22,10 @@ _USUAL_EXIT = 1.0  # A retiring worker that is gone by then needs no look at the
 
 
 class Replacements:
-    """It reads the database only when a child may be meant, and in a thread, since that may hang."""
+    """It asks the database only when a child may be meant, and in a thread, since that may hang."""
 
-    def __init__(self, database: FleetDatabase, loop: MainLoop) -> None:
-        self._database, self._loop = database, loop
+    def __init__(self, questions: Questions, loop: MainLoop) -> None:
+        self._questions, self._loop = questions, loop
         self._replaced: dict[Child, int] = {}  # Each has the id of its row, until that is marked as dead.
         self._thread: threading.Thread | None = None
         self._look_at = 0.0
@@ -54,23 +49,24 @@ class Replacements:
 
     def _read(self, suspects: list[Child], ended: dict[Child, int]) -> None:
         try:
-            workers = self._database.open().workers
-            for child, id in ended.items():
-                if workers.confirm_replaced(id):
-                    self._loop.call_soon(partial(self._replaced.pop, child, None))
-            for request in workers.to_replace(socket.gethostname()):
-                for child in suspects:
-                    if (child.seat, child.pid) == (request.slot, request.pid):
-                        self._loop.call_soon(partial(self._set_deadline, child, request))
+            confirmed, requests = self._questions.ask("replacements", list(ended.values()))
         except WorkhorseError as error:
             log.debug("cannot read which workers to replace: %s", error)
+            return
+        for child, id in ended.items():
+            if id in confirmed:
+                self._loop.call_soon(partial(self._replaced.pop, child, None))
+        for worker_id, seat, pid, is_stuck in requests:
+            for child in suspects:
+                if (child.seat, child.pid) == (seat, pid):
+                    self._loop.call_soon(partial(self._set_deadline, child, worker_id, is_stuck))
 
-    def _set_deadline(self, child: Child, request: "Request") -> None:
+    def _set_deadline(self, child: Child, worker_id: int, is_stuck: bool) -> None:
         if child not in self._replaced:
             log.warning("%s: pid %s is replaced, as an operator has asked", child.seat, child.pid)
-        self._replaced[child], child.is_replaced = request.worker_id, True
+        self._replaced[child], child.is_replaced = worker_id, True
         timeout = child.ready.shutdown_timeout if child.ready else None
-        grace = 0.0 if request.is_stuck else GRACE if timeout is None else min(timeout, GRACE)
+        grace = 0.0 if is_stuck else GRACE if timeout is None else min(timeout, GRACE)
         child.kill_at = min(time.monotonic() + grace, child.kill_at or float("inf"))
 
 

@@ -53,7 +53,9 @@ def _set_up(sources: dict[str, Any], question: Question, loop: MainLoop, warn: C
     if setup.metrics_port is not None:
         from workhorse.monitoring.metrics import Endpoint  # Only those who use it pay for its memory.
 
-        Endpoint(setup.metrics_host, setup.metrics_port, supervisor.database.open, supervisor.trouble)
+        Endpoint(
+            setup.metrics_host, setup.metrics_port, partial(supervisor.questions.ask, "metrics"), supervisor.trouble
+        )
     if options.reload:
         reload.restart_on_edits(setup.folder, lambda: supervisor.sources)
     return supervisor

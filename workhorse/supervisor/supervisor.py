@@ -4,6 +4,7 @@ A seat, such as "mail.2", outlasts the workers that fill it one after another. U
 """
 
 import contextlib
+import itertools
 import logging
 import os
 import signal
@@ -17,10 +18,11 @@ import msgspec
 from workhorse.model.errors import Refused, WorkhorseError
 from workhorse.model.times import brief
 from workhorse.supervisor.children import Assignment, Booted, BootFailed, Child, News, Polled, Ready, Retiring
-from workhorse.supervisor.fleet_database import FleetDatabase
+from workhorse.supervisor.growth import LOOK_EVERY, Growth
 from workhorse.supervisor.handover import Handover
 from workhorse.supervisor.main_loop import REOPEN_LOG, SOFT_RESTART, STOP, MainLoop
 from workhorse.supervisor.plan import Plan
+from workhorse.supervisor.questions import Questions
 from workhorse.supervisor.replacements import Replacements
 from workhorse.supervisor.state_folder import ProcessState, ProcessStatus, Roster
 from workhorse.supervisor.state_lock import StateLock
@@ -78,12 +80,13 @@ class Supervisor:
         self._plan, self._make_plan, self._assignment, self._loop = plan, make_plan, assignment, loop
         self._program = plan.setup.program
         self._needs_first_boot = plan.setup.needs_first_boot
-        self.database = FleetDatabase(plan.setup.database)
+        self.questions = Questions(self._program, plan.setup.database, lambda: list(self._children))
         self.sources: frozenset[str] = frozenset()  # With `--reload`, the files that its workers have imported.
         self._seats = self._planned_seats()
         self._children: list[Child] = []  # It includes those that have left their seat.
         self._handover = Handover()
-        self._replacements = Replacements(self.database, loop)
+        self._replacements = Replacements(self.questions, loop)
+        self._growth = Growth(self.questions, loop, self._resize)
         self._was_clean, self._has_stopped = True, False
 
     def run(self) -> bool:
@@ -99,24 +102,53 @@ class Supervisor:
             self._fill_seats()
             self._collect_orphans()
             self._replacements.look(self._children)
+            self.questions.dismiss_idle_deputy()
             self._kill_overdue()
             self._publish()
             waits = (seat.start_at - time.monotonic() for seat in self._seats.values() if not seat.child)
-            loop.step(min(waits, default=1))
+            is_growing = self._look_at_load()
+            loop.step(min(waits, default=LOOK_EVERY if is_growing else 1))
         log.info("supervisor stopped")
-        self.database.wait_for_report()
+        self.questions.close()
         return self._was_clean
 
     def trouble(self) -> str | None:
         """Answers the health probe, in any thread. A seat stays healthy while its worker is quickly replaced."""
-        found = ((seat.name, seat.pulse.trouble()) for seat in list(self._seats.values()))
+        seats = (seat for seat in list(self._seats.values()) if seat.pulse.polled_at or not seat.assignment.is_extra)
+        found = ((seat.name, seat.pulse.trouble()) for seat in seats)
         return "; ".join(f"{name} {words}" for name, words in found if words) or None
 
     def _planned_seats(self) -> dict[str, _Seat]:
+        may_grow = self._plan.grows != "never"
         return {
-            name: _Seat(name, msgspec.structs.replace(self._assignment, options=options))
+            name: _Seat(name, msgspec.structs.replace(self._assignment, options=options, may_grow=may_grow))
             for name, options in self._plan.seats.items()
         }
+
+    def _look_at_load(self) -> bool:
+        """Returns whether the number of workers follows their load just now."""
+        seats = list(self._seats.values())
+        workers = [seat.child for seat in seats if seat.child and seat.child.ready]
+        if not seats or len(workers) < len(seats) or not seats[0].assignment.may_grow:
+            return False
+        if self._plan.grows == "by_default" and any(one.ready and one.ready.has_pool_size for one in workers):
+            return False
+        self._growth.look(workers)
+        return True
+
+    def _resize(self, change: int) -> None:
+        """Adds so many extra seats, or gives up the last ones."""
+        seats = list(self._seats.values())
+        for seat in seats[len(seats) + change :]:
+            if seat.assignment.is_extra and (child := self._seats.pop(seat.name).child):
+                log.info("%s: pid %s is no longer needed, and leaves", child.seat, child.pid)
+                child.send(SOFT_RESTART)
+        if change > 0 and seats and seats[0].assignment.may_grow:
+            assignment = msgspec.structs.replace(seats[0].assignment, may_grow=False, is_extra=True)
+            names = (f"{seats[0].name.rpartition('.')[0]}.{number}" for number in itertools.count(2))
+            added = list(itertools.islice((name for name in names if name not in self._seats), change))
+            log.info("jobs are due and each worker uses most of a core, so more start: %s", ", ".join(added))
+            self._seats |= {name: _Seat(name, assignment) for name in added}
 
     def _collect_orphans(self) -> None:
         """As the first process of a container, a supervisor inherits every orphan, and must collect those that end."""
@@ -162,7 +194,7 @@ class Supervisor:
             case Ready():
                 log.debug("%s: pid %s is ready", child.seat, child.pid)
                 child.ready, child.kill_at = news, None
-                self.database.learn_url(news.database)
+                self.questions.learn_url(news.database)
                 self.sources |= frozenset(news.sources)
                 if self._loop.is_stopping:
                     self._set_deadline(child)
@@ -172,6 +204,8 @@ class Supervisor:
                     self._booted(child)
             case Polled() if (seat or child in self._handover.working) and child.seat in self._seats:
                 self._seats[child.seat].pulse.polled_at = time.monotonic()
+            case Retiring() if seat and seat.assignment.is_extra:  # Another starts if the load still calls for it.
+                del self._seats[seat.name]
             case Retiring() if seat:
                 log.info("%s: pid %s retires, and is replaced", child.seat, child.pid)
                 self._vacate(seat)
@@ -192,6 +226,8 @@ class Supervisor:
             self._was_clean &= not (has_failed and self._loop.is_stopping)
             if seat:
                 del self._seats[seat.name]
+        elif seat.assignment.is_extra and not (seat.assignment.drain and child.ready):
+            self._extra_ended(seat, child.error or child.ending())
         elif child.is_replaced:
             seat.child, seat.pause = None, 0.0
         elif child.ready:
@@ -200,13 +236,25 @@ class Supervisor:
         else:
             self._boot_failed(seat, child.error or child.ending(), child.pid)
 
+    def _extra_ended(self, seat: _Seat, reason: str) -> None:
+        """Its seat goes with it. Another worker starts only if growing is still called for, and safe."""
+        del self._seats[seat.name]
+        if seat.child and seat.child.ready:
+            log.error("%s: pid %s: %s", seat.name, seat.child.pid, reason)
+        else:
+            log.warning("%s: cannot boot: %s; the other workers go on", seat.name, reason)
+            self._growth.hold_off()
+
     def _boot_failed(self, seat: _Seat, reason: str, pid: int | None) -> None:
+        if seat.assignment.is_extra:
+            self._extra_ended(seat, reason)
+            return
         if self._needs_first_boot and len(self._seats) == 1 and not self._children:
             raise Refused(reason)
         seat.error = f"cannot boot: {reason}"
         self._give_up_or_retry(seat, seat.error)
         if not seat.assignment.drain:
-            self.database.report_boot_failure(seat.name, reason, pid)
+            self.questions.tell("boot_failure", seat.name, reason, pid)
 
     def _give_up_or_retry(self, seat: _Seat, what: str) -> None:
         if seat.assignment.drain:

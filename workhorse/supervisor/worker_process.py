@@ -11,6 +11,7 @@ from workhorse.db import forks
 from workhorse.model.errors import WorkhorseError
 from workhorse.model.text import MAX_SUMMARY, storable, without_passwords
 from workhorse.supervisor import logs, reload, state_folder
+from workhorse.supervisor.answers import Answers, AnswersOfFirstWorker
 from workhorse.supervisor.children import Booted, BootFailed, Parent, Polled, Ready, Retiring
 from workhorse.supervisor.main_loop import MainLoop
 from workhorse.supervisor.state_folder import StateFolder
@@ -48,7 +49,10 @@ class SupervisedWorker:
             return False
 
     def _run(self, app: Workhorse, config: Config) -> bool:
-        worker, loop = app.worker(slot=self._seat, **self._assignment.options), self._loop
+        assignment, loop = self._assignment, self._loop
+        worker = app.worker(slot=self._seat, rewrite_declarations=not assignment.is_extra, **assignment.options)
+        answers = AnswersOfFirstWorker(app, config) if assignment.may_grow else Answers(lambda: app)
+        self._parent.answer = answers.answer
         self._thread = thread = WorkerThread(worker, loop, self._pulse)
         settings, side_folder = worker.settings, app._connect()[0].sql.side_folder
         self._ready = Ready(
@@ -58,6 +62,7 @@ class SupervisedWorker:
             config.version,
             str(side_folder) if side_folder else None,
             list(reload.imported()) if self._assignment.reload else [],
+            has_pool_size=settings.pool_size is not None,
         )
         loop.on_stop, loop.on_soft_restart, worker.on_retire = self._stop, self._retire, lambda reason: self._retire()
         worker.on_boot = self._take_over
@@ -75,7 +80,8 @@ class SupervisedWorker:
         self._parent.may_begin.wait(min(_WAIT_FOR_HANDOVER, worker.settings.dead_after / 4))
 
     def _pulse(self) -> None:
-        if self._state and not self._is_retiring:
+        # An extra worker has no heartbeat file, since that would go stale when it leaves.
+        if self._state and not (self._is_retiring or self._assignment.is_extra):
             self._state.touch_heartbeat(self._seat)
         self._parent.tell(Polled() if self._has_polled else self._ready)
         self._has_polled = True

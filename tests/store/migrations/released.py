@@ -31,7 +31,9 @@ def describe(app):
     }
     if hasattr(app, "batches"):
         batches = app.batches.list()
-        shown["batches"] = {one.id: [one.state, one.total, one.succeeded, app.batches.results(one.id)] for one in batches}
+        shown["batches"] = {
+            one.id: [one.state, one.total, one.succeeded, app.batches.results(one.id)] for one in batches
+        }
         shown["limits"] = [app.types.paused(), app.queues.get("partner").override, app.queues.get("partner").rate]
         shown["past"] = [app.schedules.past_runs("digest"), app.reports.deploys()]
         shown["types"] = {one.name: [one.runs, one.failures] for one in app.types.list()}
