@@ -167,7 +167,7 @@ def test_a_running_job_shows_its_progress_and_can_be_marked_failed_and_its_worke
     @app.job(queue="reports")
     def greet():
         current_job().progress(3, 10)
-        current_job()._attempt.add_to_log("page three\n")
+        current_job()._attempt.notebook.add_to_log("page three\n")
         release.wait(60)
 
     with app.worker():

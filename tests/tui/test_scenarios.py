@@ -206,7 +206,7 @@ def test_markup_escapes_and_wide_characters_show_as_harmless_text(app, url, laun
 
     @app.job(name=nasty, queue=nasty, description=nasty)
     def fail(text):
-        current_job()._attempt.add_to_log(f"logged {text}")
+        current_job()._attempt.notebook.add_to_log(f"logged {text}")
         raise ValueError(text)
 
     app.schedule(nasty, fail, params={"text": nasty}, cron="@yearly")

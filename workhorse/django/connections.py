@@ -9,10 +9,12 @@ from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 from django.db import connections
+from django.db.backends.signals import connection_created
 
 from workhorse.django.transactions import in_orm_thread
 from workhorse.model.definitions import JobDefinition
 from workhorse.worker import portal
+from workhorse.worker.attempt import running
 
 
 def awaits_from_a_thread(definition: JobDefinition) -> bool:
@@ -94,6 +96,17 @@ def _close_old_here(is_before: bool) -> None:
         one.close_if_unusable_or_obsolete()
         if is_before and one.connection is not None and not one.is_usable():  # The server has cut it meanwhile.
             one.close()
+        if is_before:
+            _note_connection(one)
+
+
+def _note_connection(connection: Any, **_: object) -> None:
+    """Lets the worker end this connection's transaction if the job that uses it hangs."""
+    if (attempt := running.get()) and attempt.definition and not awaits_from_a_thread(attempt.definition):
+        attempt.foreign_connections = [*attempt.foreign_connections, lambda: connection.connection]
+
+
+connection_created.connect(_note_connection)
 
 
 def _close_all() -> None:

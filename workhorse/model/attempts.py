@@ -12,8 +12,8 @@ from workhorse.model.tracebacks import from_the_job_on
 class Claim(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A job that a worker now owns.
 
-    `claim_columns` in store/jobs/claim.py fills each field from the job's column of that name, except `number` and
-    `waited`. The first two fields give the order in which jobs start.
+    `claim_columns` in store/jobs/claim.py fills each field from the job's column of that name, except `number`,
+    `waited` and `loss`. The first two fields give the order in which jobs start.
     """
 
     priority: int
@@ -33,6 +33,7 @@ class Claim(msgspec.Struct, frozen=True, array_like=True, gc=False):
     batch_id: int | None
     meta: str | bytes | None
     waited: int  # Microseconds since its `perform_at`.
+    loss: str | None = None  # The error of its last attempt, if that was lost with its process.
 
     @property
     def is_late(self) -> bool:
@@ -93,4 +94,5 @@ class Outcome(msgspec.Struct, gc=False):
     result: str | None = None
     pause: float | None = None  # Seconds until it runs again, where the job has a say in that.
     may_retry: bool = True
+    counts: bool = True  # False for a failure that spends no retry, since another job is to blame.
     holds_lane: bool = False  # Its snooze also holds back its queue, or its name.

@@ -32,6 +32,7 @@ SEVERITIES: dict[str, Severity] = {
     "lock_wait": "warning",
     "backlog": "warning",
     "batch_held": "warning",
+    "crash": "warning",
     "failures": "warning",
     "expiries": "warning",
     "worker_stalled": "warning",

@@ -254,6 +254,7 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     release: str | None = None
     abandoned: tuple[int, ...] = ()  # The jobs that were taken from it, and whose threads still run.
     notifier_error: str | None = None  # Why its notifier does not work.
+    overrunning: tuple[int, ...] = ()  # The jobs that go on long after their timeout or cancel.
 
     @property
     def label(self) -> str:

@@ -106,7 +106,7 @@ class Performer:
         try:
             await asyncio.shield(asyncio.wrap_future(ended))
         except asyncio.CancelledError:
-            attempt.stop(JobCancelled("the sandbox's run was cancelled"))
+            attempt.stopper.stop(JobCancelled("the sandbox's run was cancelled"))
             raise
 
     def _call(self, attempt: Attempt) -> None:
@@ -160,7 +160,9 @@ def _timed(attempt: Attempt) -> Iterator[None]:
         yield
         return
     seconds = attempt.claim.timeout / SECOND
-    timer = threading.Timer(seconds, attempt.stop, [JobTimeout(f"the job ran past its timeout of {seconds:g} s")])
+    timer = threading.Timer(
+        seconds, attempt.stopper.stop, [JobTimeout(f"the job ran past its timeout of {seconds:g} s")]
+    )
     timer.start()
     try:
         yield

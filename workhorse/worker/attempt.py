@@ -19,7 +19,7 @@ from workhorse.model.errors import ClaimLost, InvalidInput, JobCancelled, Refuse
 from workhorse.model.records import Enqueued
 from workhorse.model.retries import SNOOZE, Fail, Retry, Snooze, signal_in
 from workhorse.model.states import CANCELLED, FAILED, SNOOZED, SUCCEEDED, WAITS_AGAIN
-from workhorse.model.text import MAX_NAME, Tail, counted, storable, without_passwords
+from workhorse.model.text import MAX_NAME, counted, storable
 from workhorse.model.times import optional_seconds, seconds
 from workhorse.store.jobs.enqueue import NewJob
 from workhorse.store.store import Store
@@ -29,14 +29,14 @@ from workhorse.transactions.plain_session import PlainSession
 from workhorse.transactions.transaction import Transaction
 from workhorse.worker import forked, leftovers, portal
 from workhorse.worker.context import Context
+from workhorse.worker.notebook import Notebook
+from workhorse.worker.stopper import Stopper
 
 if TYPE_CHECKING:
     from sqlalchemy import PoolProxiedConnection
     from sqlalchemy.orm import Session
 
 log = logging.getLogger("workhorse.worker")
-
-SUSPENDED_NAP = 0.05  # Seconds between the looks of a suspended job at whether it may go on.
 
 running: ContextVar["Attempt | None"] = ContextVar("workhorse_job", default=None)
 # True only where the engine ends the attempt, and so not in the tasks and threads that the job has left behind.
@@ -56,23 +56,17 @@ class Attempt:
     duration = 0.0
     has_failed = False
     error: BaseException | None = None  # What it failed with, for the log and for `on_exception`.
-    stop_reason: JobCancelled | None = None
-    interrupt: Callable[[], object] | None = None  # It is set while a coroutine or a command runs.
     coroutine: Awaitable[Any] | None = None  # It is set while an async job runs.
     # It is set while the job runs in another process. It returns (file, line, function), the innermost frame last.
     read_stack: Callable[[], list[tuple[str, int, str]]] | None = None
     child_pid: int | None = None  # It names that process.
-    suspended_at: float | None = None
-    suspended_for = 0.0  # These seconds do not count towards the timeout.
-    lost_at: float | None = None  # When the worker learned that the job was reset or recovered.
     connections: Sequence["weakref.ref[PoolProxiedConnection]"] = ()  # Those that it took from any pool.
-    has_news = False  # Whether its notes have changed since they were last written.
+    foreign_connections: Sequence[Callable[[], object]] = ()  # Each returns a driver's connection of Django's, or None.
+    runner: Callable[["Attempt"], Outcome] | None = None  # It takes the place of the one for its kind of job.
     _has_code_ended = _has_committed = False
     _result: str | None = None
     _transaction: Transaction | None = None
     _lock: "threading.Lock | None" = None  # It exists once the job has used its transaction.
-    _notes: Notes | None = None
-    _log: Tail | None = None
 
     blocking = staticmethod(portal.blocking)
 
@@ -81,6 +75,7 @@ class Attempt:
         self.context = context
         self.began_at = began_at
         self.definition = context.registry.jobs.get(claim.name)  # None for a command.
+        self.stopper, self.notebook = Stopper(), Notebook()
 
     @property
     def id(self) -> int:
@@ -89,6 +84,14 @@ class Attempt:
     @property
     def name(self) -> str:
         return self.claim.name
+
+    @property
+    def runs_apart(self) -> bool:
+        """Whether its code runs in another process."""
+        return self.definition is None or self.definition.in_process or self.runner is not None
+
+    def notes(self) -> Notes | None:
+        return self.notebook.read(self.context.store.password)
 
     # --- Performing
 
@@ -102,7 +105,7 @@ class Attempt:
                 enclose(self, partial(work, run), self._report_if_late)
             else:
                 self._run_and_commit(run)
-            notes = self._notes and self.notes()
+            notes = self.notebook.notes and self.notes()
             outcome = Outcome(self.claim, SUCCEEDED, None, notes, self._has_committed, self._result)
         except NeverBegan:
             outcome = Outcome(self.claim, WAITS_AGAIN)
@@ -131,6 +134,8 @@ class Attempt:
             run(self)
         finally:
             self._has_code_ended = True
+            if self.stopper.given_up_with:  # What it has returned or raised since then is beside the point.
+                self.stopper.raise_if_stopped()
         if self._lock:
             try:
                 self._end_transaction(self._commit)
@@ -145,8 +150,7 @@ class Attempt:
 
         def work(run: Callable[["Attempt"], None]) -> None:
             try:
-                if self.lost_at is not None:
-                    self.raise_if_cancelled()
+                self.stopper.raise_if_cut_off()
                 transaction.call(transaction.begin)
                 self._run_and_commit(run)
             finally:
@@ -190,13 +194,15 @@ class Attempt:
             return Outcome(self.claim, FAILED, failure)
 
     def _outcome_of(self, error: BaseException) -> Outcome:
-        reason, error = self.stop_reason, signal_in(error)
+        reason, error = self.stopper.reason, signal_in(error)
         if reason is not None and isinstance(error, asyncio.CancelledError):
             error = reason.with_traceback(error.__traceback__)
         if (transaction := self._transaction) and transaction.enqueued and not transaction.has_committed:
-            self.add_to_log(f"the attempt has failed: {counted(transaction.enqueued, 'enqueue')} discarded\n")
+            self.notebook.add_to_log(f"the attempt has failed: {counted(transaction.enqueued, 'enqueue')} discarded\n")
         remark = " (but the job has retries=0)" if isinstance(error, Retry) and not self.claim.retries else ""
         outcome = Outcome(self.claim, self._state_after(error), Failure.of(error, self.context.store.password, remark))
+        if error is reason and self.stopper.given_up_with:
+            outcome.failure = self.stopper.given_up_with
         if isinstance(error, Snooze):
             outcome.failure = Failure(SNOOZE, Snooze.__str__(error))
             outcome.pause, outcome.holds_lane = seconds(error.after, "Snooze's duration"), bool(error.queue)
@@ -211,7 +217,7 @@ class Attempt:
         return outcome
 
     def _state_after(self, error: BaseException) -> str:
-        if type(self.stop_reason or error) is JobCancelled:
+        if type(self.stopper.reason or error) is JobCancelled:
             return CANCELLED
         return SNOOZED if isinstance(error, Snooze) else FAILED
 
@@ -223,7 +229,7 @@ class Attempt:
         if (state := self._state_after(error)) != FAILED:
             return state == SNOOZED
         # What a job raises after its timeout is most likely the timeout's doing.
-        is_timeout = self.stop_reason is not None and not isinstance(error, Fail)
+        is_timeout = self.stopper.reason is not None and not isinstance(error, Fail)
         is_allowed = is_timeout or isinstance(error, WorkerLost) or not self.definition
         is_allowed = is_allowed or bool(self.definition and self.definition.retry_rule.allows(error))
         return is_allowed and self.claim.has_retries_left
@@ -305,8 +311,7 @@ class Attempt:
             self.blocking(lock.acquire)
         try:
             self.refuse_if_left_behind()
-            if self.lost_at is not None:
-                self.raise_if_cancelled()
+            self.stopper.raise_if_cut_off()
             if self._transaction is None:
                 store, factory = self.context.store, self.context.session_factory
                 if self._is_transactional:
@@ -349,55 +354,20 @@ class Attempt:
         except BaseException:  # Neither a cancel nor a lack of threads may cost the outcome.
             log.debug("closing the transaction of job %s failed", self.id, exc_info=True)
 
-    # --- Stopping and suspending. Any thread may call these.
-
-    def stop(self, reason: JobCancelled) -> None:
-        if self.stop_reason is None:
-            self.stop_reason = reason
-            if interrupt := self.interrupt:
-                interrupt()
-
-    def on_stop(self, interrupt: Callable[[], object]) -> None:
-        self.interrupt = interrupt
-        if self.stop_reason is not None:
-            interrupt()
+    # --- Stopping. Any thread may call these.
 
     def raise_if_cancelled(self) -> None:
-        while self.is_suspended and not portal.is_inside():  # A thread can be suspended nowhere else.
-            time.sleep(SUSPENDED_NAP)
-        if self.stop_reason is not None:
-            raise self.stop_reason
+        self.stopper.raise_if_stopped()
 
     def lose_claim(self) -> None:
         """Stops a job that was reset or recovered, and ends its database session, whose locks others may need."""
-        self.lost_at = time.monotonic()
-        self.stop(ClaimLost("the job was reset or recovered while it ran"))
+        self.stopper.lost_at = time.monotonic()
+        self.stopper.stop(ClaimLost("the job was reset or recovered while it ran"))
         if transaction := self._transaction:
             transaction.abort()
 
-    @property
-    def is_suspended(self) -> bool:
-        return self.suspended_at is not None and self.stop_reason is None
-
-    def resume(self) -> None:
-        if self.suspended_at is not None and self.stop_reason is None:
-            self.suspended_for += time.monotonic() - self.suspended_at
-            self.suspended_at = None
-
-    # --- Its notes
-
-    def note(self, **values: Any) -> None:
-        self._notes = self._notes or Notes()
-        for name, value in values.items():
-            setattr(self._notes, name, value)
-        self.has_news = True
-
-    def add_to_log(self, text: str) -> None:
-        self._log = self._log or Tail()
-        self._log.add(text)
-        self.note()
-
-    def notes(self) -> Notes | None:
-        if self._notes and self._log:
-            self._notes.log = without_passwords(str(self._log), self.context.store.password)
-        return self._notes
+    def give_up(self, failure: Failure) -> None:
+        """Ends the transaction of a job that does not stop. Whatever it does from now on, it ends with this failure."""
+        self.stopper.given_up_with = failure
+        if transaction := self._transaction:
+            transaction.abort()

@@ -11,6 +11,7 @@ from workhorse.model.settings import WorkerSettings
 from workhorse.notifiers.hub import Hub
 from workhorse.store.store import Store
 from workhorse.worker.callbacks import Callbacks
+from workhorse.worker.crash_record import CrashRecord
 from workhorse.worker.job_loop import JobLoop
 
 
@@ -25,6 +26,7 @@ class Context:
     label: str = ""  # "host:pid"
     stopping: threading.Event = field(default_factory=threading.Event)  # It is set when the worker claims no more.
     has_old_code: bool = False  # Its files have changed, so it can start no process for a job.
+    crash_record: CrashRecord = field(default_factory=CrashRecord)
     loop: JobLoop = field(default_factory=JobLoop)
     # Each job starts with a copy of these, which the `around_worker` hooks have set.
     variables: contextvars.Context = field(default_factory=contextvars.Context)

@@ -97,7 +97,7 @@ class CurrentJob:
         for number in (done, total or 0):
             if not (isinstance(number, int | float) and math.isfinite(number)):
                 raise InvalidInput(f"progress takes finite numbers, not {done!r:.40} and {total!r:.40}")
-        self._attempt.note(progress_done=float(done), progress_total=None if total is None else float(total))
+        self._attempt.notebook.note(progress_done=float(done), progress_total=None if total is None else float(total))
 
     def raise_if_cancelled(self) -> None:
         """Raises `JobCancelled` after a cancel, a timeout or a reset. A thread waits here while it is suspended."""

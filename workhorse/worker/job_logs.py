@@ -17,4 +17,4 @@ def keep(passage: log_tap.Passage) -> None:
     line = f"{whole_second(record.created // 1)[-8:]} {record.levelname} {record.name}: {message_of(record)}"
     if traceback := traceback_of(record):
         line = f"{line}\n{traceback}"
-    job.add_to_log(storable(line, LONGEST_MESSAGE) + "\n")
+    job.notebook.add_to_log(storable(line, LONGEST_MESSAGE) + "\n")

@@ -12,17 +12,17 @@ def trade(store: Database, running: Mapping[tuple[int, int], Attempt]) -> None:
     attempts = {key: attempt for key, attempt in list(running.items()) if attempt.outcome is None}
     for key in store.read(history.cancel_requests, {id for id, _ in attempts}) if attempts else ():
         if key in attempts:
-            attempts[key].stop(JobCancelled("the job was cancelled"))
-    _write_news(store, [attempt for attempt in attempts.values() if attempt.has_news])
+            attempts[key].stopper.stop(JobCancelled("the job was cancelled"))
+    _write_news(store, [attempt for attempt in attempts.values() if attempt.notebook.has_news])
 
 
 def _write_news(store: Database, attempts: list[Attempt]) -> None:
     for attempt in attempts:
-        attempt.has_news = False
+        attempt.notebook.has_news = False
     if notes := {attempt.claim: news for attempt in attempts if (news := attempt.notes())}:
         try:
             store.write(history.write_notes, notes, patience=0.1)
         except Exception:
             for attempt in attempts:
-                attempt.has_news = True
+                attempt.notebook.has_news = True
             raise

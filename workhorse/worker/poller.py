@@ -84,7 +84,7 @@ class Poller:
         """The jobs that were taken from this worker, and whose threads go on regardless."""
         return tuple(attempt.id for attempt in list(self.running.values()) if _is_abandoned(attempt))
 
-    def run(self, may_leave_when_idle: Callable[[], bool] | None = None) -> None:
+    def run(self, may_leave_when_idle: Callable[[], bool] | None, may_leave_behind: Callable[[Attempt], bool]) -> None:
         """Works until the worker stops and every outcome is written, or until there is nothing to do."""
         may_leave = False
         while True:
@@ -92,7 +92,7 @@ class Poller:
             self._trade()
             for task in self._after_exchange:
                 task.run_if_due(self._reporter)
-            if all(map(_is_abandoned, self.running.values())):
+            if all(_is_abandoned(attempt) or may_leave_behind(attempt) for attempt in self.running.values()):
                 is_idle = self._state is State.IDLE and self.scheduler.is_caught_up
                 if self._context.stopping.is_set() or (is_idle and may_leave):
                     break
@@ -219,7 +219,7 @@ class Poller:
         """Stops what was taken from this worker, and runs what it claimed without hearing so."""
         store = self._context.store
         began_at, owned = time.monotonic(), store.read(self.claimer.owned)
-        missing = [one.claim for key, one in self.running.items() if key not in owned and one.lost_at is None]
+        missing = [one.claim for key, one in self.running.items() if key not in owned and one.stopper.lost_at is None]
         # A job that has just committed its own success is no longer held either.
         for key in store.read(finish.verify, missing) if missing else ():
             self.running[key].lose_claim()
@@ -240,6 +240,6 @@ class Poller:
 
 def _is_abandoned(attempt: Attempt) -> bool:
     """Whether nothing can end this attempt, and nothing that it does counts. A command or a coroutine can be ended."""
-    if attempt.lost_at is None or attempt.outcome or attempt.interrupt:
+    if attempt.stopper.lost_at is None or attempt.outcome or attempt.stopper.interrupt:
         return False
-    return time.monotonic() - attempt.lost_at > _TIME_TO_NOTICE
+    return time.monotonic() - attempt.stopper.lost_at > _TIME_TO_NOTICE

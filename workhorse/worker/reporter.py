@@ -1,6 +1,5 @@
 """Tells the log and the application's callbacks what became of attempts, and what failed in the worker itself."""
 
-import copy
 import logging
 import threading
 import time
@@ -11,6 +10,7 @@ from workhorse.model.errors import CommandFailed, DatabaseError, JobCancelled
 from workhorse.model.schedules import COMMAND_PREFIX
 from workhorse.model.states import CANCELLED, FAILED, SNOOZED, SUCCEEDED, WAITS_AGAIN
 from workhorse.store.jobs.finish import REFUSED, RETRYING, Verdicts
+from workhorse.store.workers.losses import error_of
 from workhorse.store.workers.recovery import Recovered
 from workhorse.worker import log_tap
 from workhorse.worker.attempt import Attempt
@@ -75,8 +75,8 @@ class Reporter:
         log.warning("%s", recovered.note)
         self.tallying.add_lost(len(recovered.lost))
         for outcome, will_retry in recovered.lost:
-            # Each gets an error of its own, since error trackers drop one that they have seen.
-            self._callbacks.attempt_failed(outcome, copy.copy(recovered.error), will_retry=will_retry)
+            assert outcome.failure
+            self._callbacks.attempt_failed(outcome, error_of(outcome.failure), will_retry=will_retry)
 
     def part_failed(self, part: str, error: Exception) -> None:
         """Reports an error of the worker's own. An outage is reported once, however many threads meet it."""

@@ -79,7 +79,7 @@ class Sampler:
 
 
 def _key(attempt: Attempt) -> Key:
-    return attempt.id, attempt.claim.number if attempt.lost_at is None else ABANDONED
+    return attempt.id, attempt.claim.number if attempt.stopper.lost_at is None else ABANDONED
 
 
 def _sampled(asked: list[Attempt], unasked: list[Attempt]) -> dict[Attempt, Sample]:

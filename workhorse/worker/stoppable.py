@@ -19,11 +19,11 @@ class Stoppable:
         self._has_cancelled = False
 
     def __enter__(self) -> None:
-        self._attempt.on_stop(self._interrupt)
+        self._attempt.stopper.on_stop(self._interrupt)
 
     def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        task, self._task, self._attempt.interrupt = self._task, None, None
-        if self._has_cancelled and (reason := self._attempt.stop_reason):
+        task, self._task, self._attempt.stopper.interrupt = self._task, None, None
+        if self._has_cancelled and (reason := self._attempt.stopper.reason):
             task.uncancel()
             if isinstance(error, asyncio.CancelledError):
                 raise reason.with_traceback(traceback) from None

@@ -28,21 +28,22 @@ class Watchdog:
         self._ticks_without_proof = 0
 
     def look(self) -> None:
+        self._context.crash_record.tick()
         now, is_out_of_touch = time.monotonic(), self._is_out_of_touch()
         if is_out_of_touch:
             self._out_of_touch_at = now
         for attempt in list(self._poller.running.values()):
             timeout = attempt.claim.timeout
-            if attempt.suspended_at is not None:
+            if attempt.stopper.suspended_at is not None:
                 if self._poller.claims_compared_at > self._out_of_touch_at + TICK and not is_out_of_touch:
-                    attempt.resume()
-            elif timeout and now - attempt.began_at - attempt.suspended_for > timeout / SECOND:
-                attempt.stop(JobTimeout(f"the job ran past its timeout of {timeout / SECOND:g} s"))
-            elif is_out_of_touch and not (attempt.outcome or attempt.stop_reason) and self._could_overlap(attempt):
+                    attempt.stopper.resume()
+            elif timeout and now - attempt.began_at - attempt.stopper.suspended_for > timeout / SECOND:
+                attempt.stopper.stop(JobTimeout(f"the job ran past its timeout of {timeout / SECOND:g} s"))
+            elif is_out_of_touch and not (attempt.outcome or attempt.stopper.reason) and self._could_overlap(attempt):
                 log.warning(
                     "job %s %s is suspended until the worker reaches the database again", attempt.id, attempt.name
                 )
-                attempt.suspended_at = now
+                attempt.stopper.suspended_at = now
 
     def _could_overlap(self, attempt: Attempt) -> bool:
         """Whether another worker, having taken the job for lost, could start it again or start one beside it."""

@@ -21,6 +21,7 @@ from workhorse.worker import job_logs
 from workhorse.worker.attempt import Attempt, running
 from workhorse.worker.callbacks import Callbacks
 from workhorse.worker.context import Context
+from workhorse.worker.crash_record import CrashRecord
 from workhorse.worker.declarations import Declarations
 from workhorse.worker.dispatching import Dispatching
 from workhorse.worker.duties import Duties
@@ -29,6 +30,7 @@ from workhorse.worker.health import Health
 from workhorse.worker.heartbeat import BEAT_EVERY, Heartbeat
 from workhorse.worker.job_loop import wait_aside
 from workhorse.worker.lifespan import Lifespan
+from workhorse.worker.overruns import Overruns
 from workhorse.worker.periodic import Periodic, repeat
 from workhorse.worker.poller import Poller
 from workhorse.worker.reporter import Reporter
@@ -65,8 +67,10 @@ class Worker:
         self.on_boot: Callable[[], None] = lambda: None
         #: Called after each poll.
         self.on_poll: Callable[[], None] = lambda: None
-        #: Called with "memory", "descriptors", "files", "code", "hook" or "drain" when the worker retires by itself.
+        #: Called with "memory", "descriptors", "files", "code", "hook", "overrun" or "drain" when it retires by itself.
         self.on_retire: Callable[[str], None] = lambda reason: None
+        #: Called with the ids of the jobs that it has given up, and with whether it now leaves them behind.
+        self.on_overrun: Callable[[list[int], bool], None] = lambda jobs, is_leaving: None
         self._poller: Poller | None = None
         self._lifespan = Lifespan(context, lambda: self.retire("hook", "an around_worker hook ended", is_fault=True))
         self._used = threading.Lock()  # The first start takes it for good.
@@ -79,6 +83,16 @@ class Worker:
     @property
     def running_jobs(self) -> list[Attempt]:
         return list(self._poller.running.values()) if self._poller else []
+
+    @property
+    def id(self) -> int:
+        """The id of its row. Ask only once it has booted."""
+        return self._heartbeat.me.id
+
+    def use_crash_record(self, record: CrashRecord) -> None:
+        """For a worker under a supervisor, before it starts."""
+        self._context.crash_record = record
+        record.catch_crashes()
 
     def presence(self) -> int | None:
         """The descriptor of its presence lock, if it has one just now. Ask only once it has booted."""
@@ -141,8 +155,8 @@ class Worker:
                 jobs = self.running_jobs
                 log.error("shutdown_timeout has passed with jobs still running: %s", [job.id for job in jobs])
                 for job in jobs:
-                    job.stop(JobTimeout("the worker was shut down, and its shutdown_timeout passed"))
-                self._ended.wait(GRACE + 1 if any(job.interrupt for job in jobs) else 0.5)
+                    job.stopper.stop(JobTimeout("the worker was shut down, and its shutdown_timeout passed"))
+                self._ended.wait(GRACE + 1 if any(job.stopper.interrupt for job in jobs) else 0.5)
                 return False
         return not (self._has_failed or self._crash)
 
@@ -224,8 +238,10 @@ class Worker:
         adopt = partial(self._adopt_declarations, poller)
         duties = Duties(context, self._heartbeat, poller.running, reporter, self._declarations, adopt)
         beat_every = dead_after * BEAT_EVERY
+        self._overruns = overruns = Overruns(context, poller, self._retire_for_overrun)
+        watchdog = Watchdog(poller, self._heartbeat, context)
         tasks_by_thread = [
-            [Periodic("watchdog", Watchdog(poller, self._heartbeat, context).look, TICK)],
+            [Periodic("watchdog", watchdog.look, TICK), Periodic("overruns", overruns.look, 5 * TICK)],
             *duties.by_thread(),
             # The first look waits, because what has waited for a worker is about to be done.
             [Periodic("alerts", self._announce_problems, beat_every, first_in=beat_every)],
@@ -243,7 +259,11 @@ class Worker:
         beating = repeat([Periodic("heartbeat", partial(self._beat, poller), beat_every)], reporter, gone)
         context.hub.join(poller.wake, context.callbacks.engine_error)
         try:
-            poller.run((lambda: not duties.rescue.awaits_recovery()) if until_idle else None)
+            may_leave_behind = overruns.cannot_finish if self._slot else lambda _: False
+            poller.run((lambda: not duties.rescue.awaits_recovery()) if until_idle else None, may_leave_behind)
+            if given_up := overruns.given_up():
+                self._has_failed = True
+                self.on_overrun([id for id, _, _ in given_up], True)
         finally:
             context.hub.leave(poller.wake)
             finishing.set()
@@ -261,6 +281,9 @@ class Worker:
                     dispatcher.close(patient=until_idle)
             gone.set()
             beating.join(GRACE)
+            if overruns.given_up() and not beating.is_alive():
+                with contextlib.suppress(DatabaseError):  # Its row must say what those jobs fail with.
+                    self._beat(poller)
             self._heartbeat.close()
             context.callbacks.close(self.settings.shutdown_timeout)
             log.info("worker %s stopped", context.label)
@@ -272,6 +295,7 @@ class Worker:
         was_trusted, unfit = self._heartbeat.is_trusted, poller.claimer.surveyor.unfit_lanes
         profile = msgspec.structs.replace(self._profile, abandoned=poller.abandoned(), unfit_lanes=unfit)
         profile = msgspec.structs.replace(profile, notifier_error=self._context.hub.why_down)
+        profile = msgspec.structs.replace(profile, given_up=self._overruns.given_up())
         state = "draining" if self.stopping.is_set() else "running"
         status = {"state": state, "memory_mb": self._health.memory_mb, "error": poller.error}
         try:
@@ -282,6 +306,11 @@ class Worker:
         if not was_trusted:
             poller.wake()
         return None
+
+    def _retire_for_overrun(self) -> None:
+        if self._slot:  # Only a supervisor would start another.
+            self.on_overrun([id for id, _, _ in self._overruns.given_up()], False)
+            self.retire("overrun", "a job does not stop, and its thread can end only with this process")
 
     def _announce_problems(self) -> float | None:
         return self._alert() if self._alert and self._context.registry.on_problem else None
@@ -317,7 +346,7 @@ class Worker:
             self.stopping.set()
             log.exception("worker %s crashed, and stops", self._context.label)
             for job in self.running_jobs:  # Nobody is left to write their results, so another worker will retry them.
-                job.stop(ClaimLost("its worker crashed"))
+                job.stopper.stop(ClaimLost("its worker crashed"))
             raise
 
 

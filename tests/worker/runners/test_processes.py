@@ -192,9 +192,11 @@ def test_a_job_is_suspended_is_reset_and_hears_of_a_shutdown(app, tmp_path, monk
         (attempt,) = worker.running_jobs
         assert "hang" in [name for _, _, name in wait_until(lambda: attempt.read_stack)()]
         for suspended_at in (1.0, None):
-            monkeypatch.setattr(attempt, "resume", lambda: None)
-            attempt.suspended_at = suspended_at
-            wait_until(lambda: (psutil.Process(int(pids[0])).status() == "stopped") == bool(attempt.suspended_at))
+            monkeypatch.setattr(attempt.stopper, "resume", lambda: None)
+            attempt.stopper.suspended_at = suspended_at
+            wait_until(
+                lambda: (psutil.Process(int(pids[0])).status() == "stopped") == bool(attempt.stopper.suspended_at)
+            )
         (tmp_path / "pids").unlink()
         app.jobs.reset(job.id, force=True)
         wait_until(lambda: all(map(is_gone, pids)))

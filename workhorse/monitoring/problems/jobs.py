@@ -6,6 +6,7 @@ from functools import partial
 
 import msgspec
 
+from workhorse.model.deaths import LOSSES
 from workhorse.model.filters import JobFilter
 from workhorse.model.messages import WHOLE
 from workhorse.model.problems import Problem
@@ -14,6 +15,7 @@ from workhorse.model.states import EXPIRED, FAILED
 from workhorse.model.summaries import Slowdown
 from workhorse.model.times import clock
 from workhorse.model.words import precise
+from workhorse.monitoring.problems import crashes
 from workhorse.monitoring.problems.remedies import command, command_for
 from workhorse.monitoring.view import SystemView
 from workhorse.store.jobs import failure_groups, job_queries
@@ -30,6 +32,8 @@ _LONGEST_MESSAGE = 80
 
 
 def find(view: SystemView) -> Iterator[Problem]:
+    crashed, explained = crashes.find(view, RECENT)
+    yield from crashed
     holds_batch = False if view.held_batches else None  # Those that hold one are reported with it.
     for state in (FAILED, EXPIRED):
         # A schedule's runs are reported with their schedule, so that one passing failure bothers nobody.
@@ -37,6 +41,7 @@ def find(view: SystemView) -> Iterator[Problem]:
             states=(state,), scheduled=False, since="24h", finished_before=view.now, holds_batch=holds_batch
         )
         groups = _chosen(failure_groups.latest(view.conn, recent, state, _MOST_GROUPED))
+        groups = [one for one in groups if one.error_type not in LOSSES or one.latest_id not in explained]
         latest = {job.id: job for job in job_queries.get(view.conn, [group.latest_id for group in groups])}
         for group in groups:
             about = _failures if state == FAILED else _expiries

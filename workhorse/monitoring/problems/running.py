@@ -113,14 +113,20 @@ def _blocked(evidence: Evidence) -> Iterator[Problem]:
 def _overdue(evidence: Evidence) -> Iterator[Problem]:
     for job in evidence.unexplained():
         age, time_to_stop = evidence.view.age(job), _TIME_TO_STOP + GRACE * job.name.startswith(COMMAND_PREFIX)
+        worker = evidence.view.holder_of(job)
+        is_given_up = worker is not None and job.id in worker.overrunning
         if job.started_at is None and age > _LOCKED_TOO_LONG:
             kind, what = "locked_long", f"has been locked for {brief(age)}"
             cause, again = "Its worker took it and has not begun it.", command("jobs reset {} --force", job.id)
             remedy = f"It has certainly not run, so hand it to another worker: {again}."
             keys = "It has certainly not run: `r` hands it to another worker."
-        elif job.started_at and job.timeout is not None and age > job.timeout + time_to_stop:
-            kind, what = "overrunning", f"has run {brief(age)}, past its timeout of {brief(job.timeout)}"
-            cause = "It was asked to stop and has not: a thread cannot be killed. It keeps its slot and its queue."
+        elif is_given_up or (job.started_at and job.timeout is not None and age > job.timeout + time_to_stop):
+            is_late = job.timeout is not None and age > job.timeout
+            past = f"past its timeout of {brief(job.timeout or 0)}" if is_late else "although it was cancelled"
+            kind, what = "overrunning", f"has run {brief(age)}, {past}"
+            cause = "It was asked to stop and has not. It keeps its slot and its queue until its thread is gone."
+            if worker and worker.slot:
+                cause += " Its worker is replaced, and ends it once its other jobs have finished."
             remedy, keys = (f"{text} Let it call raise_if_cancelled()." for text in evidence.how_to_end(job))
         else:
             continue

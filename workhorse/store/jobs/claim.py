@@ -5,11 +5,12 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import ColumnElement, Select, bindparam, or_, select
+from sqlalchemy import ColumnElement, Select, bindparam, case, or_, select
 
 from workhorse.db.connection import BATCH, Connection, batches
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.attempts import Claim
+from workhorse.model.deaths import LOSSES
 from workhorse.model.queues import Served
 from workhorse.model.schedules import COMMAND_PREFIX
 from workhorse.model.states import HELD, LATER, READY
@@ -168,6 +169,7 @@ def claim_columns(sql: Dialect, *, is_taken: bool = True) -> list[ColumnElement[
     claim, attempt = (job.claim, job.attempt) if is_taken else (job.claim + const(1), job.attempt + const(1))
     special = {"number": claim, "attempt": attempt, "waited": (sql.now - job.perform_at).label("waited")}
     special |= {name: as_stored(job[name]).label(name) for name in ("arguments", "meta")}
+    special["loss"] = case((job.error_type.in_(list(map(const, LOSSES))), job.error)).label("loss")
     return [special[name] if name in special else job[name] for name in Claim.__struct_fields__]
 
 

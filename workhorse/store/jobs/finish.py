@@ -138,7 +138,7 @@ def _end(conn: Connection, outcome: Outcome, verdict: str, retry_delay: float) -
         conn.run((transitions.put_back, True), **values, new_lane=misfits.lane_for(claim))
     elif verdict == RETRYING:
         pause = back_off(claim.attempt, retry_delay) if outcome.pause is None else outcome.pause
-        conn.run(transitions.retry, **values, pause=round(pause * SECOND))
+        conn.run(transitions.retry if outcome.counts else transitions.snooze, **values, pause=round(pause * SECOND))
     elif verdict == SNOOZED:
         conn.run(transitions.snooze, **values, pause=round((outcome.pause or 0) * SECOND))
         if outcome.holds_lane:
@@ -148,7 +148,8 @@ def _end(conn: Connection, outcome: Outcome, verdict: str, retry_delay: float) -
 
 
 def _verdict(outcome: Outcome, state: str) -> str:
-    return RETRYING if state == FAILED and outcome.may_retry and outcome.claim.has_retries_left else state
+    has_try_left = outcome.claim.has_retries_left or not outcome.counts
+    return RETRYING if state == FAILED and outcome.may_retry and has_try_left else state
 
 
 def _earlier_verdict(conn: Connection, outcome: Outcome, *, is_latest: bool) -> str:

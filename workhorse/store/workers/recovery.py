@@ -6,22 +6,22 @@ from dataclasses import dataclass, field
 from sqlalchemy import select, update
 
 from workhorse.db.connection import Connection
-from workhorse.model.attempts import Claim, Failure, Outcome
-from workhorse.model.errors import WorkerLost
+from workhorse.model.attempts import Claim, Outcome
+from workhorse.model.deaths import Death
 from workhorse.model.retries import back_off
 from workhorse.model.settings import WorkerSettings
 from workhorse.model.states import FAILED, HELD, LOCKED, WAITS_AGAIN
 from workhorse.model.text import counted
 from workhorse.model.times import SECOND
 from workhorse.store import rows
-from workhorse.store.jobs import finish
+from workhorse.store.jobs import finish, history
 from workhorse.store.jobs.claim import claim_columns
 from workhorse.store.jobs.expressions import indexed_phase, job
 from workhorse.store.monitoring import action_log
 from workhorse.store.queues.settle import settle_or_nudge
 from workhorse.store.schema import by_phase
 from workhorse.store.schema import workers as table
-from workhorse.store.workers import replacing, worker_rows
+from workhorse.store.workers import crash_log, losses, replacing, worker_rows
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,14 @@ class Rescuer:
     has_waited: bool  # It has waited for as long as a live worker needs to write its row again.
     retry_delays: Mapping[str, float] = field(default_factory=dict)  # Those of the jobs that have their own, by name.
 
-    def outcome_of_lost(self, claim: Claim, failure: Failure) -> Outcome:
+    def outcome_of_lost(self, claim: Claim, loss: losses.Loss) -> Outcome:
         delay = self.retry_delays.get(claim.name, self.settings.retry_delay)
-        return Outcome(claim, FAILED, failure, pause=back_off(claim.attempt, delay))
+        return Outcome(claim, FAILED, loss.failure, pause=back_off(claim.attempt, delay), counts=loss.counts)
 
 
 @dataclass
 class Recovered:
     note: str
-    error: WorkerLost
     lost: list[tuple[Outcome, bool]]  # Each attempt that has failed, and whether another follows.
     log_entry: int
 
@@ -74,25 +73,29 @@ def recover(conn: Connection, worker_id: int, rescuer: Rescuer) -> Recovered | N
     elif not rescuer.has_waited or conn.execute(this).first():
         return None  # If there is a row, its heartbeat or another rescuer has locked it.
 
-    error = WorkerLost(f"worker lost: {label} {'died' if state == 'dead' else 'stalled, and was given up'}")
-    failure = Failure("WorkerLost", str(error))
     running = conn.sql.using(select(job.phase, *claim_columns(conn.sql)), by_phase).where(
         indexed_phase(*HELD), job.sort_key == worker_id
     )
-    outcomes = [
-        Outcome(Claim(*claim), WAITS_AGAIN) if phase == LOCKED else rescuer.outcome_of_lost(Claim(*claim), failure)
-        for phase, *claim in conn.execute(running).all()
-        if phase == LOCKED or is_lost
-    ]
+    held = [(phase, Claim(*claim)) for phase, *claim in conn.execute(running).all()]
+    started = [claim for phase, claim in held if phase != LOCKED and is_lost]
+    profile = worker_rows.profile_of(row.profile) if row is not None else worker_rows.Profile()
+    death = profile.death or Death("died" if state == "dead" else "stalled, and was given up")
+    given_up = {(id, number): failure for id, number, failure in profile.given_up}
+    judged = losses.judge(started, label, death, given_up, history.cancel_requests(conn, death.overdue))
+    outcomes = [Outcome(claim, WAITS_AGAIN) for phase, claim in held if phase == LOCKED]
+    outcomes += [rescuer.outcome_of_lost(claim, loss) for claim, loss in judged.items()]
     if state == "dead" and row is not None:
         conn.execute(update(table).where(table.c.id == worker_id).values(state="dead"))
     elif not outcomes:
         return None
     verdicts = finish.record(conn, outcomes, rescuer.settings.retry_delay)
     settle_or_nudge(conn, {outcome.claim.queue for outcome in outcomes if outcome.claim.queue is not None})
-    judged = [(outcome, verdicts.get(outcome.claim.key)) for outcome in outcomes]
-    lost = [(outcome, verdict != FAILED) for outcome, verdict in judged if verdict in (FAILED, finish.RETRYING)]
+    ended = [(outcome, verdicts.get(outcome.claim.key)) for outcome in outcomes]
+    lost = [(outcome, verdict != FAILED) for outcome, verdict in ended if verdict in (FAILED, finish.RETRYING)]
     ids = ", ".join(str(outcome.claim.id) for outcome in outcomes)
     detail = f"{state}; took back {counted(len(outcomes), 'job')}" + (f": {ids}" if ids else "")
+    if death.is_crash and started:
+        culprit, jobs = losses.culprit_among(started, death), [claim.id for claim in started]
+        crash_log.add(conn, rescuer.label, f"worker {label}", death.how, culprit.id if culprit else None, jobs)
     entry = action_log.add(conn, rescuer.label, "recover", f"worker {label}", detail)
-    return Recovered(f"worker {label} is {detail}", error, lost, entry)
+    return Recovered(f"worker {label} is {detail}", lost, entry)

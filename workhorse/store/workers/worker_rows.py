@@ -8,6 +8,8 @@ from sqlalchemy import bindparam, delete, func, insert, select, update
 
 from workhorse.db.connection import Connection
 from workhorse.db.dialects.base import Dialect
+from workhorse.model.attempts import Failure
+from workhorse.model.deaths import Death
 from workhorse.model.queues import QueueRule, Served
 from workhorse.model.records import WorkerInfo, WorkerState
 from workhorse.model.states import HELD
@@ -39,6 +41,9 @@ class Profile(msgspec.Struct, frozen=True):
     # The names of the arguments that each job accepts, as JSON. It stays undecoded, since few readers need it.
     parameters: msgspec.Raw = msgspec.Raw(b"{}")
     notifier_error: str | None = None
+    # The jobs that it has given up: their ids, claim numbers, and what they fail with once it is gone.
+    given_up: tuple[tuple[int, int, Failure], ...] = ()
+    death: Death | None = None  # Its supervisor adds this.
 
 
 _SHOWN = set(Profile.__struct_fields__) & set(WorkerInfo.__struct_fields__)
@@ -156,11 +161,11 @@ def _is_gone(conn: Connection, row: Any) -> bool:
     """A free presence lock may only mean a lost connection, so a worker that is seen on this host is not gone."""
     if not row.has_lock or conn.sql.is_present(conn, row.token):
         return False
-    thread = _profile(row.profile).heartbeat_thread
+    thread = profile_of(row.profile).heartbeat_thread
     return not (thread and thread.is_seen())
 
 
-def _profile(text: str) -> Profile:
+def profile_of(text: str) -> Profile:
     try:
         return msgspec.json.decode(text, type=Profile)
     except msgspec.MsgspecError:
@@ -169,14 +174,14 @@ def _profile(text: str) -> Profile:
 
 def unfit_lanes(conn: Connection) -> dict[int, frozenset[str]]:
     """For each worker, the lanes whose arguments it has found that its code cannot take."""
-    return {id: _profile(text).unfit_lanes for id, text in conn.execute(select(worker.id, worker.profile))}
+    return {id: profile_of(text).unfit_lanes for id, text in conn.execute(select(worker.id, worker.profile))}
 
 
 def accepted_arguments(conn: Connection, name: str) -> set[str] | None:
     """Returns the arguments that any worker's code accepts for this job, or None if that may be any."""
     found: list[list[str] | None] = []
     for (text,) in conn.execute(select(worker.profile)):
-        if name in (profile := _profile(text)).job_names:
+        if name in (profile := profile_of(text)).job_names:
             found.append(msgspec.json.decode(profile.parameters).get(name))
     return None if not found or None in found else {one for names in found for one in names or ()}
 
@@ -184,10 +189,11 @@ def accepted_arguments(conn: Connection, name: str) -> set[str] | None:
 def listing(conn: Connection) -> list[WorkerInfo]:
     busy, found = job_counts(conn), []
     for row in conn.execute(select(workers, conn.sql.now.label("read_at")).order_by(worker.id)).all():
-        profile, state = _profile(row.profile), state_of(conn, row, row.read_at)
+        profile, state = profile_of(row.profile), state_of(conn, row, row.read_at)
         abandoned = len(profile.abandoned) if state in ("running", "draining") else 0
         fields = {name: getattr(profile, name) for name in _SHOWN}
         fields.update(state=state, busy=busy.get(row.id, 0) + abandoned)
+        fields.update(overrunning=tuple(id for id, _, _ in profile.given_up))
         fields.update(has_presence_lock=bool(row.has_lock), dead_after=row.dead_after / SECOND)
         found.append(rows.to_record(WorkerInfo, row, **fields))
     return found

@@ -31,7 +31,7 @@ class CommandRunner:
     def run(self, attempt: Attempt) -> None:
         command, presence = self.context.registry.commands[attempt.name], self.presence()
         request = self._request(attempt, command)
-        with GuardProcess(presence, attempt.add_to_log) as process:
+        with GuardProcess(presence, attempt.notebook.add_to_log) as process:
             while not process.has_message():
                 self._raise_if_unwanted(attempt)
             if process.is_ready():
@@ -39,24 +39,24 @@ class CommandRunner:
                 if attempt.claim.is_late:
                     self.context.callbacks.check_lateness(attempt.id)
                 process.channel.send(request | {"env": request["env"] | {MARK: process.mark}})
-                attempt.on_stop(lambda: process.channel.send(self._grace_for(attempt)))
+                attempt.stopper.on_stop(lambda: process.channel.send(self._grace_for(attempt)))
             try:
                 while not process.has_message():
-                    if attempt.stop_reason is None:
-                        process.set_suspended(attempt.suspended_at is not None)
+                    if attempt.stopper.reason is None:
+                        process.set_suspended(attempt.stopper.suspended_at is not None)
                     # A job is stopped only once, so the long grace of a timeout must be cut short here.
-                    if attempt.stop_reason and presence is not None and self.presence() is None:
+                    if attempt.stopper.reason and presence is not None and self.presence() is None:
                         process.channel.send(self._hurried_grace)
             finally:
-                attempt.interrupt = None
+                attempt.stopper.interrupt = None
             process.finish()
             report = process.channel.receive() if request.get("epilogue") else None
         _conclude(attempt, command, process.return_code, report or "", process.last_line)
 
     def _raise_if_unwanted(self, attempt: Attempt) -> None:
-        if isinstance(attempt.stop_reason, JobTimeout):  # If it were put back, it would be claimed for ever.
-            raise attempt.stop_reason
-        if attempt.stop_reason or self._stopping.is_set():
+        if isinstance(attempt.stopper.reason, JobTimeout):  # If it were put back, it would be claimed for ever.
+            raise attempt.stopper.reason
+        if attempt.stopper.reason or self._stopping.is_set():
             raise NeverBegan
 
     def _mark_started(self, attempt: Attempt) -> None:
@@ -70,10 +70,10 @@ class CommandRunner:
                 self._stopping.wait(0.2)
 
     def _grace_for(self, attempt: Attempt) -> float:
-        if not isinstance(attempt.stop_reason, ClaimLost):
+        if not isinstance(attempt.stopper.reason, ClaimLost):
             return GRACE
         # The successor of a suspended command may be running already, so this one must not wake up.
-        return self._hurried_grace if attempt.suspended_at is None else 0
+        return self._hurried_grace if attempt.stopper.suspended_at is None else 0
 
     def _request(self, attempt: Attempt, command: Command) -> dict[str, Any]:
         env = command.environment() | {"WORKHORSE_JOB_ID": str(attempt.id)}
@@ -99,7 +99,7 @@ def _conclude(attempt: Attempt, command: Command, return_code: int | None, repor
             status, verdict = stage.status, f"exit status {stage.status} ({stage.name})"
         elif status in command.success_codes:
             verdict = ""
-        attempt.note(exit_status=status)
+        attempt.notebook.note(exit_status=status)
     attempt.raise_if_cancelled()
     if verdict:
         raise CommandFailed(f"{verdict}: {last_line}" if last_line else verdict)

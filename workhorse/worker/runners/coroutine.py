@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 
 from workhorse.host import private_names
 from workhorse.worker import forked, leftovers, portal
-from workhorse.worker.attempt import SUSPENDED_NAP, Attempt
+from workhorse.worker.attempt import Attempt
 from workhorse.worker.job_loop import JobLoop
 from workhorse.worker.stoppable import Stoppable
+from workhorse.worker.stopper import SUSPENDED_NAP
 
 T = TypeVar("T")
 
@@ -113,13 +114,13 @@ class _TasksOfJob(portal.Pacer):
             raise
         finally:
             if self._gathered or self._executor:
-                attempt.interrupt = _keep_waiting
+                attempt.stopper.interrupt = _keep_waiting
                 with contextlib.suppress(asyncio.CancelledError):
                     portal.wait_for(self._end())
-            self.attempt = self._main = attempt.interrupt = attempt.coroutine = None
+            self.attempt = self._main = attempt.stopper.interrupt = attempt.coroutine = None
 
     def pause(self) -> Awaitable[object] | None:
-        if self.attempt and self.attempt.suspended_at and self.attempt.is_suspended:
+        if self.attempt and self.attempt.stopper.suspended_at and self.attempt.stopper.is_suspended:
             return asyncio.sleep(SUSPENDED_NAP)
         return self.blocked_on and super().pause()
 

@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from workhorse.model.settings import MAX_THREADS
 from workhorse.worker import leftovers
 from workhorse.worker.attempt import Attempt
+from workhorse.worker.crash_record import CrashRecord
 
 log = logging.getLogger("workhorse.worker")
 
@@ -24,8 +25,13 @@ class ThreadRunner:
     """Only the poller's thread calls its methods. `perform` gives an attempt its outcome."""
 
     def __init__(
-        self, perform: Callable[[Attempt], None], finished: Callable[[Attempt], None], collector: leftovers.Collector
+        self,
+        perform: Callable[[Attempt], None],
+        finished: Callable[[Attempt], None],
+        collector: leftovers.Collector,
+        crash_record: CrashRecord,
     ) -> None:
+        self._crash_record = crash_record
         self._perform, self._finished, self._collector = perform, finished, collector
         self._inbox: SimpleQueue[Attempt | None] = SimpleQueue()
         self._spent: SimpleQueue[None] = SimpleQueue()  # It has an entry for each thread that ended with its job.
@@ -66,12 +72,14 @@ class ThreadRunner:
     def _serve(self) -> None:
         """Performs attempts until one leaves garbage. The collector hands that one in, once it has freed that."""
         thread, age = threading.current_thread(), leftovers.garbage_age()
-        for attempt in iter(self._inbox.get, None):
-            # It gets a context of its own, so that nothing one job sets reaches the next.
-            attempt.context.variables.copy().run(self._perform, attempt)
-            if attempt.leaves_garbage:
-                self._spent.put(None)
-                return self._collector.collect(thread, age, attempt.connections, partial(self._finished, attempt))
-            self._finished(attempt)
-            del attempt  # An idle thread must not keep its last job's arguments alive.
+        with self._crash_record.row() as row:
+            for attempt in iter(self._inbox.get, None):
+                row[0] = attempt.claim.id
+                # It gets a context of its own, so that nothing one job sets reaches the next.
+                attempt.context.variables.copy().run(self._perform, attempt)
+                if attempt.leaves_garbage:
+                    self._spent.put(None)
+                    return self._collector.collect(thread, age, attempt.connections, partial(self._finished, attempt))
+                self._finished(attempt)
+                del attempt  # An idle thread must not keep its last job's arguments alive.
         self._collector.collect(thread, leftovers.EVER)

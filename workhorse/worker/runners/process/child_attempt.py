@@ -14,6 +14,7 @@ from workhorse.model.errors import JobCancelled
 from workhorse.worker import forked, leftovers, portal
 from workhorse.worker.attempt import Attempt
 from workhorse.worker.context import Context
+from workhorse.worker.notebook import Notebook
 from workhorse.worker.programs.line import Line
 from workhorse.worker.runners.process.line import INTERRUPT
 
@@ -22,16 +23,38 @@ T = TypeVar("T")
 PROGRESS_EVERY = 0.2  # Seconds
 
 
+class _SentNotebook(Notebook):
+    """The worker keeps the notes, since they must outlast a crash."""
+
+    _progress_at = 0.0
+
+    def __init__(self, say: Callable[..., None]) -> None:
+        self._say = say
+
+    def add_to_log(self, text: str) -> None:
+        self._say("log", text)
+
+    def note(self, **values: Any) -> None:
+        super().note(**values)
+        if time.monotonic() > self._progress_at + PROGRESS_EVERY:
+            self.send_progress()
+
+    def send_progress(self) -> None:
+        if self.has_news and (notes := self.notes):
+            self.has_news, self._progress_at = False, time.monotonic()
+            self._say("progress", notes.progress_done, notes.progress_total)
+
+
 class ChildAttempt(Attempt):
     _is_in_plain_code = _has_raised = False
     _shields = 0
-    _progress_at = 0.0
     _abort_statement: Callable[[], None] | None = None
 
     def __init__(self, claim: Claim, context: Context, line: Line) -> None:
         """Only the main thread may make one."""
         super().__init__(claim, context, time.monotonic())
         self._line = line
+        self.notebook: _SentNotebook = _SentNotebook(self.say)
         forked.handle_here_only(INTERRUPT, lambda *_: self._raise_if_due())
 
     def call(self) -> Awaitable[Any] | None:
@@ -43,7 +66,7 @@ class ChildAttempt(Attempt):
             self._is_in_plain_code = False
 
     def stop(self, reason: JobCancelled) -> None:
-        super().stop(reason)
+        self.stopper.stop(reason)
         if self._is_in_plain_code and (abort := self._abort_statement):
             abort()
         signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)
@@ -51,9 +74,9 @@ class ChildAttempt(Attempt):
     def _raise_if_due(self) -> None:
         """Raises the stop once, and only in the job's own code. A coroutine that waits is cancelled instead."""
         is_in_code = self._is_in_plain_code or getattr(self.coroutine, "cr_running", False)
-        if self.stop_reason and is_in_code and not (self._has_raised or self._shields):
+        if self.stopper.reason and is_in_code and not (self._has_raised or self._shields):
             self._has_raised = True
-            raise self.stop_reason
+            raise self.stopper.reason
 
     @contextlib.contextmanager
     def _shielded(self) -> Iterator[None]:
@@ -82,18 +105,8 @@ class ChildAttempt(Attempt):
         with self._shielded():
             self._line.say(*message)
 
-    def add_to_log(self, text: str) -> None:
-        self.say("log", text)
-
-    def note(self, **values: Any) -> None:
-        super().note(**values)
-        if time.monotonic() > self._progress_at + PROGRESS_EVERY:
-            self.send_progress()
-
     def send_progress(self) -> None:
-        if self.has_news and (notes := self._notes):
-            self.has_news, self._progress_at = False, time.monotonic()
-            self.say("progress", notes.progress_done, notes.progress_total)
+        self.notebook.send_progress()
 
     @leftovers.no_collection()
     def frames(self) -> list[tuple[str, int, str]]:

@@ -28,8 +28,9 @@ class CodeChanged(Refused):
 class Pool:
     """Any thread may call its methods."""
 
-    def __init__(self, context: Context, presence: Callable[[], int | None]) -> None:
-        self._context, self._presence = context, presence
+    def __init__(self, context: Context, presence: Callable[[], int | None], also: str | None = None) -> None:
+        """Its children run the jobs that have `process=True`, and the one that `also` names."""
+        self._context, self._presence, self._also = context, presence, also
         self._sources = Sources()
         self._folder: str | None = None  # Children begin here, even after a job has changed the folder.
         with contextlib.suppress(FileNotFoundError):
@@ -107,7 +108,7 @@ class Pool:
             raise_if_unwanted()
             if not is_launched:
                 if is_launched := child.launch():
-                    child.line.say("recipe", msgspec.to_builtins(Recipe.of(self._context)))
+                    child.line.say("recipe", msgspec.to_builtins(Recipe.of(self._context, self._also)))
                 continue
             match child.receive():
                 case ["ready", pid, jobs]:

@@ -39,9 +39,11 @@ class Recipe(msgspec.Struct):
     log_levels: dict[str, int]
 
     @classmethod
-    def of(cls, context: Context) -> "Recipe":
+    def of(cls, context: Context, also: str | None) -> "Recipe":
         registry, loggers = context.registry.snapshot(), [logging.root, *logging.root.manager.loggerDict.values()]
         homes = {name: job.home for name, job in registry.jobs.items() if job.home}
+        if also:
+            homes[also] = str(getattr(registry.jobs[also].target, "__module__", ""))
         return cls(
             [entry for entry in sys.path if isinstance(entry, str)],
             sys.argv,

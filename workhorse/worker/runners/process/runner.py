@@ -16,12 +16,13 @@ from workhorse.model.errors import JobTimeout, ProcessFailed, Refused
 from workhorse.model.retries import SNOOZE
 from workhorse.model.states import SNOOZED
 from workhorse.model.text import storable
-from workhorse.worker.attempt import SUSPENDED_NAP, Attempt, NeverBegan
+from workhorse.worker.attempt import Attempt, NeverBegan
 from workhorse.worker.context import Context
 from workhorse.worker.programs.guard import GRACE, hurried_grace
 from workhorse.worker.runners.process import errors, records
 from workhorse.worker.runners.process.child import Child
 from workhorse.worker.runners.process.pool import CodeChanged, Pool
+from workhorse.worker.stopper import SUSPENDED_NAP
 
 log = logging.getLogger("workhorse.worker")
 
@@ -47,19 +48,10 @@ class ProcessRunner:
     def run(self, attempt: Attempt) -> Outcome:
         with self._making:
             pool = self._pool = self._pool or Pool(self._context, self._presence)
-        attempt.suspended_for = math.inf  # The timeout starts with the job's code.
-        attempt.interrupt = lambda: None  # This says that it can be ended. The thread looks for a stop by itself.
         try:
-            if attempt.claim.is_late:
-                self._context.callbacks.check_lateness(attempt.id)
-            while True:
-                child = pool.take(partial(_raise_if_unwanted, attempt))
-                if outcome := _Visit(attempt, child, pool, self._presence).run():
-                    return outcome
+            return run_in_child(attempt, pool, self._presence)
         except CodeChanged as change:
             return self._leave_to_new_worker(attempt, change)
-        finally:
-            attempt.interrupt = attempt.read_stack = None
 
     def close(self) -> None:
         if self._pool:
@@ -74,12 +66,26 @@ class ProcessRunner:
         return Outcome(attempt.claim, SNOOZED, failure, pause=_WAIT_FOR_NEW_WORKER)
 
 
+def run_in_child(attempt: Attempt, pool: Pool, presence: Callable[[], int | None]) -> Outcome:
+    attempt.stopper.suspended_for = math.inf  # The timeout starts with the job's code.
+    attempt.stopper.interrupt = lambda: None  # This says that it can be ended. The thread looks for a stop by itself.
+    try:
+        if attempt.claim.is_late:
+            attempt.context.callbacks.check_lateness(attempt.id)
+        while True:
+            child = pool.take(partial(_raise_if_unwanted, attempt))
+            if outcome := _Visit(attempt, child, pool, presence).run():
+                return outcome
+    finally:
+        attempt.stopper.interrupt = attempt.read_stack = None
+
+
 def _raise_if_unwanted(attempt: Attempt) -> None:
-    if attempt.stop_reason is None:
+    if attempt.stopper.reason is None:
         return
     # Only the worker's shutdown is a timeout before the job's code has begun, and the job is not to blame for that.
-    is_shutdown = isinstance(attempt.stop_reason, JobTimeout) and attempt.context.stopping.is_set()
-    raise NeverBegan if is_shutdown else attempt.stop_reason
+    is_shutdown = isinstance(attempt.stopper.reason, JobTimeout) and attempt.context.stopping.is_set()
+    raise NeverBegan if is_shutdown else attempt.stopper.reason
 
 
 class _Visit:
@@ -105,13 +111,13 @@ class _Visit:
                 child.close()
         if outcome or (was_idle and not self._has_begun):
             return outcome
-        raise attempt.stop_reason or ProcessFailed(f"the job's process {child.cause_of_death()}")
+        raise attempt.stopper.reason or ProcessFailed(f"the job's process {child.cause_of_death()}")
 
     def _follow(self) -> Outcome | None:
         attempt, child = self._attempt, self._child
         if attempt.name not in child.jobs:
             raise ProcessFailed("the job's process does not have this job: importing its module must declare it")
-        while attempt.is_suspended:
+        while attempt.stopper.is_suspended:
             time.sleep(SUSPENDED_NAP)
         _raise_if_unwanted(attempt)
         claim = [value.decode() if isinstance(value, bytes) else value for value in astuple(attempt.claim)]
@@ -122,7 +128,7 @@ class _Visit:
                 return outcome
             self._steer()
         if dump := child.take_dump():
-            attempt.add_to_log(storable(dump))
+            attempt.notebook.add_to_log(storable(dump))
         return None
 
     def _hear(self, message: list[Any]) -> Outcome | None:
@@ -131,13 +137,13 @@ class _Visit:
             case ["began"]:
                 self._has_begun, attempt.read_stack = True, self._child.read_stack
                 attempt.child_pid = self._child.pid
-                attempt.suspended_for = time.monotonic() - attempt.began_at
+                attempt.stopper.suspended_for = time.monotonic() - attempt.began_at
             case ["record", parts]:
                 records.replay(parts, attempt)
             case ["log", text]:
-                attempt.add_to_log(text)
+                attempt.notebook.add_to_log(text)
             case ["progress", done, total]:
-                attempt.note(progress_done=done, progress_total=total)
+                attempt.notebook.note(progress_done=done, progress_total=total)
             case ["announce"]:
                 self._context.hub.announce()
             case ["error", parts]:
@@ -145,7 +151,7 @@ class _Visit:
             case ["stack", frames]:
                 self._child.stacks.put([tuple(frame) for frame in frames])
             case ["ended", fields, error, is_clean]:
-                self._may_reuse = is_clean and attempt.stop_reason is None
+                self._may_reuse = is_clean and attempt.stopper.reason is None
                 self._child.guard.set_suspended(False)
                 if error:
                     attempt.has_failed, attempt.error = True, errors.rebuild(error)
@@ -158,12 +164,12 @@ class _Visit:
         if not self._knows_of_stopping and self._context.stopping.is_set():
             self._knows_of_stopping = True
             child.line.say("stopping")
-        if (reason := attempt.stop_reason) is None:
-            return child.guard.set_suspended(attempt.suspended_at is not None)
+        if (reason := attempt.stopper.reason) is None:
+            return child.guard.set_suspended(attempt.stopper.suspended_at is not None)
         if self._has_begun and not self._has_told_of_stop:
             self._has_told_of_stop = True
             # The successor of a suspended job may be running already, so this one must not wake up.
-            child.guard.channel.send(0 if attempt.lost_at and attempt.suspended_at else GRACE)
+            child.guard.channel.send(0 if attempt.stopper.lost_at and attempt.stopper.suspended_at else GRACE)
             child.line.say("stop", type(reason).__name__, str(reason))
         if not self._has_begun:  # The child may never begin it.
             child.guard.channel.send(GRACE)

@@ -1,7 +1,7 @@
 """Puts a child back as it was before a job, so that it can serve the next one.
 
-A worker's thread ends when its job fails, and takes its thread-local variables along. A child's jobs all run in the main
-thread, which cannot end, so those variables are reset one by one.
+A worker's thread ends when its job fails, and takes its thread-local variables along. A child's jobs all run in its
+main thread, which cannot end, so those variables are reset one by one.
 """
 
 import contextlib

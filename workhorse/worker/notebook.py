@@ -1,0 +1,30 @@
+"""What an attempt has logged and reported so far."""
+
+from typing import Any
+
+from workhorse.model.attempts import Notes
+from workhorse.model.text import Tail, without_passwords
+
+
+class Notebook:
+    # Most attempts note nothing, so these start as class attributes.
+    notes: Notes | None = None
+    has_news = False  # Whether the notes have changed since they were last written.
+    _log: Tail | None = None
+
+    def note(self, **values: Any) -> None:
+        self.notes = self.notes or Notes()
+        for name, value in values.items():
+            setattr(self.notes, name, value)
+        self.has_news = True
+
+    def add_to_log(self, text: str) -> None:
+        self._log = self._log or Tail()
+        self._log.add(text)
+        self.note()
+
+    def read(self, password: str | None) -> Notes | None:
+        """Returns the notes with the log in them. `password` is the database's, which a log may quote."""
+        if self.notes and self._log:
+            self.notes.log = without_passwords(str(self._log), password)
+        return self.notes
