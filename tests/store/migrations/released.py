@@ -30,10 +30,8 @@ def describe(app):
         "totals": app.reports.totals(),
     }
     if hasattr(app, "batches"):
-        batches = app.batches.list()
-        shown["batches"] = {
-            one.id: [one.state, one.total, one.succeeded, app.batches.results(one.id)] for one in batches
-        }
+        batches = [app.batches.get(one.id) for one in app.batches.list()]
+        shown["batches"] = {one.id: [one.state, one.total, one.succeeded, one.results()] for one in batches}
         shown["limits"] = [app.types.paused(), app.queues.get("partner").override, app.queues.get("partner").rate]
         shown["past"] = [app.schedules.past_runs("digest"), app.reports.deploys()]
         shown["types"] = {one.name: [one.runs, one.failures] for one in app.types.list()}
