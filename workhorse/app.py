@@ -1,8 +1,8 @@
 """The object that an application touches. It wires the rest together."""
 
 import contextlib
+import importlib
 import os
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -10,7 +10,7 @@ from sqlalchemy import URL, Engine
 
 from workhorse import builtin
 from workhorse.declaring import Declaring
-from workhorse.handles import JobHandle
+from workhorse.handles import JobHandle, hooked
 from workhorse.model.batches import Call
 from workhorse.model.definitions import JobDefinition
 from workhorse.model.errors import InvalidInput
@@ -27,17 +27,17 @@ from workhorse.notifiers import Notifier, notifier_for
 from workhorse.notifiers.hub import Hub
 from workhorse.ops.batches import Batches
 from workhorse.ops.jobs import Jobs
+from workhorse.ops.link import Link
 from workhorse.ops.queues import Queues
 from workhorse.ops.reports import Reports
 from workhorse.ops.schedules import Schedules
-from workhorse.ops.stand_in import StandIn
 from workhorse.ops.types import Types
 from workhorse.ops.workers import Workers
+from workhorse.store.jobs.enqueue import NewJob
 from workhorse.store.migrations import plan, upgrade
 from workhorse.store.store import Store
 from workhorse.transactions.batch_block import BatchBlock, NewBatch
 from workhorse.worker import hooks
-from workhorse.worker.attempt import running
 from workhorse.worker.callbacks import Callbacks
 from workhorse.worker.context import Context
 from workhorse.worker.worker import Worker
@@ -87,9 +87,8 @@ class Workhorse(Declaring):
         self._notifier = notifier
         self._transaction = transaction
         self._session_factory = session_factory
-        self._connected: tuple[Store, Hub] | None = None
-        self._stand_in: StandIn | None = None
-        self._workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+        self._connected: Link | None = None
+        self._sandbox: Link | None = None
         for function, prepare in builtin.JOBS.items():
             path = f"workhorse.builtin.{function.__name__}"
             self.registry.add(JobDefinition(path, function, JobOptions(), False, prepare))
@@ -111,14 +110,12 @@ class Workhorse(Declaring):
             raise InvalidInput("then runs exactly once, so it takes no unique_key or debounce_key")
         if on_failure not in ("hold", "continue"):
             raise InvalidInput(f'on_failure must be "hold" or "continue", not {on_failure!r:.60}')
-        new = NewBatch(then, JobOptions().updated({"description": description}).description, on_failure == "continue")
-        store, hub = self._connect()
-
-        def find_session() -> Any:
-            job = running.get()
-            return job.session if session is None and job and job.takes_enqueues(store, None) else session
-
-        return BatchBlock(store, hub.announce, new, find_session)
+        description = JobOptions().updated({"description": description}).description
+        if then:  # One call may serve many batches, and each carries the context in which it was made.
+            options = hooked(self.registry.on_enqueue, NewJob(then.name, then.options), [then.arguments]).options
+            then = Call(then.name, options, then.arguments)
+        new, link = NewBatch(then, description, on_failure == "continue"), self._connect()
+        return BatchBlock(new, lambda: link.destination(session))
 
     # --- Running
 
@@ -126,6 +123,8 @@ class Workhorse(Declaring):
         self, *, slot: str | None = None, rewrite_declarations: bool = True, **options: Unpack[WorkerOptions]
     ) -> Worker:
         """Without `rewrite_declarations`, it adds missing schedules and queue rules but changes none."""
+        # While the ORM is half imported, SQLAlchemy fails in other threads. So no job may be the first to import it.
+        importlib.import_module("sqlalchemy.orm")
         context = self._context(options)
         store, settings = context.store, context.settings
         worker = Worker(
@@ -133,17 +132,16 @@ class Workhorse(Declaring):
             slot=slot,
             rewrite_declarations=rewrite_declarations,
             alerting=lambda callbacks: Alerter(store, callbacks.problem, settings.dead_after / 5).announce_changes,
-            dispatcher=None if self._stand_in else Dispatcher(store, self.registry, settings.dead_after / 5),
+            dispatcher=None if self._sandbox else Dispatcher(store, self.registry, settings.dead_after / 5),
         )
-        (self._stand_in.admit if self._stand_in else self._workers.add)(worker)
+        self._connect().admit(worker)
         return worker
 
     def _context(self, options: WorkerOptions) -> Context:
-        (store, hub), factory = self._connect(), self._session_factory
-        if factory and self._stand_in:
-            factory = self._stand_in.session_factory(factory)
-        settings = self.worker_settings.updated(options)
-        return Context(store, self.registry, settings, hub, factory, hooks.around_attempts(self.registry))
+        link, settings = self._connect(), self.worker_settings.updated(options)
+        factory = link.session_factory(self._session_factory) if self._session_factory else None
+        enclose = hooks.around_attempts(self.registry)
+        return Context(link.store, self.registry, settings, link.hub, factory, enclose, foreign=link.foreign)
 
     def find_job(self, job: str | Callable[..., Any]) -> JobHandle[..., Any]:
         """A registered job by its name, or a built-in one by its function."""
@@ -151,10 +149,10 @@ class Workhorse(Declaring):
 
     def send_alerts(self) -> bool:
         """Tell `on_problem` and `alert_to` what began or ended, as a worker does. False if one of them failed."""
-        store = self._connect()[0]
+        store = self._connect().store
         store.check()
         alerter = Alerter(store, Callbacks(store, self.registry).problem)
-        is_sent = bool(self._stand_in) or Dispatcher(store, self.registry).send_now()
+        is_sent = bool(self._sandbox) or Dispatcher(store, self.registry).send_now()
         alerter.announce_changes()
         return is_sent and not alerter.has_failed
 
@@ -199,40 +197,40 @@ class Workhorse(Declaring):
         return Figures(summary, totals, kinds, self.workers.list(), queues, self.schedules.list())
 
     def _operating(self) -> tuple[Store, Callable[[], None]]:
-        store, hub = self._connect()
-        return store, hub.announce
+        link = self._connect()
+        return link.store, link.announce
 
     # --- The database
 
     def bind(self, database: str | URL | Engine | None = None, *, notifier: str | Notifier | None = None) -> None:
         """Name the database or the notifier later. Another database replaces the first, unless a worker uses that."""
-        store = self._connected[0] if self._connected else None
-        if database is not None:
-            given = Store(database)
-            if store is not None and not store.is_at(given.url):
-                # The worker's jobs would finish in the one database, and enqueue into the other.
-                if any(not worker.stopping.is_set() for worker in self._workers):
-                    raise InvalidInput(f"a worker uses the database {store}: stop it before you bind {given}")
-                self.close()
-                store = self._connected = None
-            store = store or given
-            store.is_checked = False  # A test may have dropped the tables.
+        link, given = self._connected, None if database is None else Store(database)
+        if link and given and not link.store.is_at(given.url):
+            # The worker's jobs would finish in the one database, and enqueue into the other.
+            if link.has_worker:
+                raise InvalidInput(f"a worker uses the database {link.store}: stop it before you bind {given}")
+            self.close()
+            link = self._connected = None
         self._notifier = notifier or self._notifier
-        if store is not None and (self._connected is None or notifier):
-            self._connected = store, Hub(notifier_for(store, self._notifier))
+        if link is None and given:
+            self._connected = Link(given, Hub(notifier_for(given, self._notifier)))
+        if link and given:
+            link.store.is_checked = False  # A test may have dropped the tables.
+        if link and notifier:
+            link.hub = Hub(notifier_for(link.store, notifier))
 
     @contextlib.contextmanager
-    def diverted_to(self, stand_in: StandIn) -> Iterator[Context]:
+    def diverted_to(self, sandbox: Link) -> Iterator[Context]:
         """Puts a sandbox in the database's place, and yields what its jobs run with. `bind` takes effect after it."""
-        before, self._stand_in = self._stand_in, stand_in
+        before, self._sandbox = self._sandbox, sandbox
         try:
             yield self._context({})
         finally:
-            self._stand_in = before
+            self._sandbox = before
 
-    def _connect(self) -> tuple[Store, Hub]:
-        if self._stand_in:
-            return self._stand_in.store, self._stand_in
+    def _connect(self) -> Link:
+        if self._sandbox:
+            return self._sandbox
         if self._connected is None:
             self.bind(os.environ.get("WORKHORSE_DATABASE_URL") or None)
         if self._connected is None:
@@ -241,31 +239,31 @@ class Workhorse(Declaring):
 
     @property
     def has_database(self) -> bool:
-        return bool(self._stand_in or self._connected)
+        return bool(self._sandbox or self._connected)
 
     def uses_database(self, url: str | URL) -> bool:
-        return self.has_database and self._connect()[0].is_at(url)
+        return self.has_database and self._connect().store.is_at(url)
 
     @property
     def database_name(self) -> str:
         """For display: it holds no password."""
-        return str(self._connect()[0])
+        return str(self._connect().store)
 
     @property
     def engine(self) -> Engine:
         """The Engine that was given, or one made from the URL."""
-        return self._connect()[0].engine
+        return self._connect().store.engine
 
     def migrate(self) -> bool:
         """Create or upgrade the tables; True if it did. Safe to call at every start, from many hosts at once."""
-        return not self._stand_in and upgrade.upgrade(self._connect()[0])
+        return not self._sandbox and upgrade.upgrade(self._connect().store)
 
     def schema_sql(self, since: int | None = None) -> str:
         """What `migrate` would run on an empty database, or on tables of the revision `since`. It never connects."""
-        return plan.script(self._connect()[0].sql, since)
+        return plan.script(self._connect().store.sql, since)
 
     def close(self) -> None:
         """Close idle connections. The app connects again when it is used."""
-        self._workers.clear()
         if self._connected:
-            self._connected[0].close()
+            self._connected.workers.clear()
+            self._connected.store.close()

@@ -22,8 +22,7 @@ from workhorse.model.schedules import COMMAND_PREFIX, CommandScheduleOptions, Sc
 from workhorse.model.signatures import is_lazy
 from workhorse.model.text import checked_name, refuse_unknown
 from workhorse.model.times import Duration, optional_seconds
-from workhorse.notifiers.hub import Hub
-from workhorse.store.store import Store
+from workhorse.ops.link import Link
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,7 +37,7 @@ class Declaring(ABC):
     _job_defaults: JobOptions
 
     @abstractmethod
-    def _connect(self) -> tuple[Store, Hub]: ...
+    def _connect(self) -> Link: ...
 
     @overload
     def job(self, target: Callable[P, R], /, **options: Unpack[DefinitionOptions]) -> JobHandle[P, R]: ...

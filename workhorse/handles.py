@@ -1,6 +1,5 @@
 """What `@app.job` returns: the function, and the ways to enqueue it and to wait for it."""
 
-import asyncio
 import functools
 import inspect
 import sys
@@ -17,14 +16,12 @@ from workhorse.model.options import EnqueueOptions
 from workhorse.model.records import Enqueued, Job
 from workhorse.model.registry import Registry
 from workhorse.model.times import Duration
-from workhorse.notifiers.hub import Hub
 from workhorse.ops import waiting
-from workhorse.ops.stand_in import StandIn
+from workhorse.ops.link import Link
 from workhorse.store.jobs import enqueue
 from workhorse.store.jobs.enqueue import NewJob
-from workhorse.store.store import Store
-from workhorse.transactions import callers
 from workhorse.transactions.batch_block import BatchBlock, filling
+from workhorse.transactions.destinations import Destination
 from workhorse.worker.attempt import running
 
 P = ParamSpec("P")
@@ -37,40 +34,56 @@ _WAYS_TO_ENQUEUE = ("options", "enqueue", "enqueue_many", "enqueue_async", "enqu
 _OTHER_METHODS = ("call", "wait", "wait_async")
 
 # The app's database may be named after its jobs are defined.
-Connect = Callable[[], tuple[Store, Hub]]
+Connect = Callable[[], Link]
+
+# It stands for a `batch=` that was not given: the job joins the batch whose block is around the call, if any.
+_AROUND: Any = object()
 
 
 class Enqueuer(Generic[P]):
     """A job with options. It can be kept and used again."""
 
-    def __init__(self, connect: Connect, definition: JobDefinition, new: NewJob, session: Any = None) -> None:
+    def __init__(
+        self,
+        connect: Connect,
+        definition: JobDefinition,
+        new: NewJob,
+        session: Any = None,
+        batch: BatchBlock | None = _AROUND,
+    ) -> None:
         self._connect = connect
         self._definition = definition
         self._new = new
         self._session = session
+        self._batch = batch
 
     def options(self, **options: Unpack[EnqueueOptions]) -> "Enqueuer[P]":
-        """Returns the job with other options. With `session=`, the job exists only if that transaction commits."""
-        session = options.pop("session", self._session)
+        """Returns the job with other options. With `session=`, the job exists only if that transaction commits.
+
+        With `batch=`, it joins the batch of that open block from any thread. With `batch=None`, it joins none.
+        """
+        session, batch = options.pop("session", self._session), options.pop("batch", self._batch)
+        if batch is not _AROUND and not isinstance(batch, BatchBlock | None):
+            raise InvalidInput(f"batch takes None, or the `batch` of `with app.batch() as batch:`, not {batch!r:.60}")
         new = NewJob(self._new.name, self._new.options.updated(options)) if options else self._new
-        return Enqueuer(self._connect, self._definition, new, session)
+        return Enqueuer(self._connect, self._definition, new, session, batch)
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Enqueued:
-        """Commits at once, unless there is a `session=` or this runs inside a job."""
-        encoded = [self._definition.encode_call(args, kwargs)]
-        return self._insert(self._session, encoded, self._hooked(encoded))[0]
+        """Commits at once, unless there is a `session=` or this runs inside a job or a batch's block."""
+        return self._insert([self._definition.encode_call(args, kwargs)])[0]
 
     def enqueue_many(self, arguments: Iterable[Mapping[str, Any]]) -> list[Enqueued]:
         """Enqueues one job for each mapping of argument names to values: all of them, or none."""
         encoded = self._encode_many(arguments)
-        return self._insert(self._session, encoded, self._hooked(encoded)) if encoded else []
+        return self._insert(encoded) if encoded else []
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Call:
         """Describes an enqueue without making it, as `app.batch(then=)` takes one."""
         if self._session is not None:
             raise InvalidInput("a call is enqueued later, so it takes no session=: give that to app.batch()")
-        arguments = self._definition.encode_call(args, kwargs)
-        return Call(self._new.name, self._hooked([arguments]).options, arguments)
+        if isinstance(self._batch, BatchBlock):
+            raise InvalidInput("a call is enqueued after its batch has ended, so it takes no batch=")
+        return Call(self._new.name, self._new.options, self._definition.encode_call(args, kwargs))
 
     async def enqueue_async(self, /, *args: P.args, **kwargs: P.kwargs) -> Enqueued:
         """Like `enqueue`, without blocking the event loop. `session=` may be an AsyncSession or AsyncConnection."""
@@ -80,19 +93,28 @@ class Enqueuer(Generic[P]):
         encoded = self._encode_many(arguments)
         return await self._insert_async(encoded) if encoded else []
 
+    def _insert(self, encoded: Sequence[str]) -> list[Enqueued]:
+        destination, new = self._prepare(encoded)
+        destination.refuse_if_async()
+        return destination.insert(new, encoded)
+
     async def _insert_async(self, encoded: Sequence[str]) -> list[Enqueued]:
-        new = self._hooked(encoded)
-        session = callers.unscoped(self._session)
-        if session is None and (block := filling.get()):
-            session = block.session
-        if hasattr(session, "run_sync"):
-            return await session.run_sync(self._insert, encoded, new)  # type: ignore[no-any-return]
-        store = self._connect()[0]
-        if (job := running.get()) and job.takes_enqueues(store, session):
-            return self._insert(session, encoded, new)  # A job's own connection lets the loop go on.
-        if store.foreign and session in (None, store.foreign):
-            return await store.foreign.call_async(lambda: self._insert(session, encoded, new))  # type: ignore[no-any-return]
-        return await asyncio.to_thread(self._insert, session, encoded, new)
+        destination, new = self._prepare(encoded)
+        return await destination.call_async(lambda: destination.insert(new, encoded))
+
+    def _prepare(self, encoded: Sequence[str]) -> tuple[Destination, NewJob]:
+        """Returns where the jobs go, and what they are inserted with."""
+        new = hooked(self._definition.on_enqueue, self._new, encoded)
+        destination = self._connect().destination(self._session)
+        if new.has_key and (job := running.get()) and job.holds_key(destination.store, new.options.unique_key):
+            new = new.changed(waits_for=job.id)
+        around = filling.get()
+        if block := around if self._batch is _AROUND else self._batch:
+            return block.destination(destination, as_member=True), new
+        if around and self._session is None and around.is_open_in(destination.store):
+            # It stays out of the batch, but not out of the block's transaction, for which it would wait on SQLite.
+            return around.destination(destination, as_member=False), new
+        return destination, new
 
     def _encode_many(self, arguments: Iterable[Mapping[str, Any]]) -> list[str]:
         if isinstance(arguments, Mapping) or not isinstance(arguments, Iterable):
@@ -112,47 +134,20 @@ class Enqueuer(Generic[P]):
             raise InvalidInput("a unique_key or debounce_key names one job, so it cannot go with enqueue_many")
         return encoded
 
-    def _hooked(self, encoded: Sequence[str]) -> NewJob:
-        """Returns the job with the `meta` that the `on_enqueue` hooks give it."""
-        if not self._definition.on_enqueue:
-            return self._new
-        name, options, metas = self._new.name, self._new.options, []
-        for arguments in encoded:
-            enqueuing = meta.Enqueuing(name, options.queue, options.priority, meta.decode(options.meta), arguments)
-            for hook in self._definition.on_enqueue:
-                hook(enqueuing)
-            metas.append(meta.encode(enqueuing.meta))
-        if len(set(metas)) > 1:
-            return enqueue.NewJobsWithMeta(name, options, metas)
-        return NewJob(name, msgspec.structs.replace(options, meta=metas[0]))
 
-    def _insert(self, session: Any, encoded: Sequence[str], new: NewJob) -> list[Enqueued]:
-        """Inserts the jobs, as members of the batch that is being filled, if any."""
-        if block := filling.get():
-            return block.add(self._connect()[0], session, new, lambda its, member: self._route(its, encoded, member))
-        return self._route(session, encoded, new)
-
-    def _route(self, session: Any, encoded: Sequence[str], new: NewJob) -> list[Enqueued]:
-        """Inserts the jobs in the transaction that they belong to."""
-        (store, hub), job = self._connect(), running.get()
-        if job and new.has_key and job.holds_key(store, new.options.unique_key):
-            new = new.changed(waits_for=job.id)
-        if job and job.takes_enqueues(store, session):
-            return job.enqueue(new, encoded, in_session=session is not None)
-        if store.foreign and session in (None, store.foreign):
-            return callers.enqueue_within(store, store.foreign, new, encoded, hub.announce)
-        if session is not None:
-            if isinstance(hub, StandIn):
-                return hub.enqueue_within(session, new, encoded)
-            return callers.enqueue_within(store, session, new, encoded, hub.announce)
-        if job:
-            job.check_separate_enqueue(store)
-        store.check(create=True)
-        commit = functools.partial(enqueue.commit, store, new, encoded)
-        receipts = job.blocking(commit) if job else commit()  # It may wait for another async job's lock.
-        if new.seems_due() and receipts[0].created:
-            hub.announce()
-        return receipts
+def hooked(hooks: Sequence[Callable[..., object]], new: NewJob, encoded: Sequence[str]) -> NewJob:
+    """Returns the job with the `meta` that the `on_enqueue` hooks give it."""
+    if not hooks:
+        return new
+    name, options, metas = new.name, new.options, []
+    for arguments in encoded:
+        enqueuing = meta.Enqueuing(name, options.queue, options.priority, meta.decode(options.meta), arguments)
+        for hook in hooks:
+            hook(enqueuing)
+        metas.append(meta.encode(enqueuing.meta))
+    if len(set(metas)) > 1:
+        return enqueue.NewJobsWithMeta(name, options, metas)
+    return NewJob(name, msgspec.structs.replace(options, meta=metas[0]))
 
 
 class JobHandle(Enqueuer[P], Generic[P, R]):
@@ -198,8 +193,7 @@ class JobHandle(Enqueuer[P], Generic[P, R]):
 
         Raises `JobFailed` if the job ends in any other way, and `TimeoutError` if it has not ended in time.
         """
-        (store, hub), one = self._connect(), self._wait_for(id, timeout)
-        return self._decoded(hub.wait(one) if isinstance(hub, StandIn) else waiting.wait(store, one))
+        return self._decoded(self._connect().wait(self._wait_for(id, timeout)))
 
     @overload
     async def wait_async(
@@ -211,10 +205,7 @@ class JobHandle(Enqueuer[P], Generic[P, R]):
 
     async def wait_async(self, id: int | Enqueued | Job, *, timeout: Duration | None = None) -> Any:
         """Like `wait`, without blocking the event loop or taking a thread."""
-        (store, hub), one = self._connect(), self._wait_for(id, timeout)
-        return self._decoded(
-            await (hub.wait_async(one) if isinstance(hub, StandIn) else waiting.wait_async(store, one))
-        )
+        return self._decoded(await self._connect().wait_async(self._wait_for(id, timeout)))
 
     def _wait_for(self, id: object, timeout: Duration | None) -> waiting.Wait:
         if isinstance(id, Batch | BatchBlock):  # Its id would be taken for that of some job.

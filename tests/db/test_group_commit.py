@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from sqlalchemy import text
 
 from tests.support.waiting import wait_until
 from workhorse.db import group_commit
@@ -114,3 +115,31 @@ def test_an_interrupt_harms_only_its_own_enqueue(app, kind):
             is_over.set()
     stored = [job.id for job in app.jobs.list(limit=None) if app.jobs.get(job.id).arguments == {"number": 1}]
     assert interrupts > 10 and sorted(one.id for thread in others for one in thread.result()) == sorted(stored)
+
+
+@pytest.mark.databases("sqlite", "postgres")
+def test_a_bad_row_fails_no_other_enqueue_of_its_group(app, database, monkeypatch):
+    monkeypatch.setattr(group_commit, "_LONGEST_WAIT", 30)
+    work, groups = app.job(lambda number: None, name="work"), app.jobs._store.group_commit._latest
+    refuse, lock = {
+        "sqlite": (
+            "CREATE TRIGGER picky BEFORE INSERT ON workhorse_jobs WHEN NEW.arguments LIKE '%2%'"
+            " BEGIN SELECT RAISE(ABORT, 'picky'); END",
+            "DELETE FROM workhorse_nudges",
+        ),
+        "postgres": (
+            "ALTER TABLE workhorse_jobs ADD CONSTRAINT picky CHECK (arguments NOT LIKE '%2%')",
+            "LOCK TABLE workhorse_jobs",
+        ),
+    }[database]
+    with app.engine.begin() as connection:
+        connection.execute(text(refuse))
+    with ThreadPoolExecutor(4) as pool, app.engine.begin() as connection:
+        connection.execute(text(lock))
+        calls = [pool.submit(work.enqueue, 0)]
+        wait_until(lambda: groups)
+        calls += [pool.submit(work.enqueue, number) for number in (1, 2, 3)]
+        wait_until(lambda: [group for group in list(groups.values()) if len(group.items) == 3])
+
+    assert "picky" in str(calls.pop(2).exception())
+    assert [app.jobs.get(one.result().id).arguments["number"] for one in calls] == [0, 1, 3] and app.jobs.count() == 3

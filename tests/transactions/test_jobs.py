@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -419,3 +421,14 @@ def test_the_first_debounce_key_since_the_snapshot_rolls_nothing_back(app, noop)
         noop.options(debounce_key="second", session=connection).enqueue()
         connection.commit()
     assert (written(app.engine), app.jobs.count()) == ([1], 2)
+
+
+def test_no_job_is_the_first_to_import_the_orm(tmp_path):
+    """Other jobs would fail while it is half imported. A program that only enqueues does not pay for it."""
+    code = """if True:
+        import sys, workhorse
+        app = workhorse.Workhorse("sqlite:///jobs.db")
+        app.job(lambda: print("sqlalchemy.orm" in sys.modules), name="look").enqueue()
+        print("sqlalchemy.orm" in sys.modules)
+        app.worker().drain()"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split() == ["False", "True"]

@@ -45,8 +45,6 @@ class Duplicate(DatabaseError):
 
 
 class Database(forks.ForkAware):
-    foreign: Any = None  # The `ForeignTransactions` of the library that the application reaches it through.
-
     def __init__(self, source: str | URL | Engine) -> None:
         engine = getattr(source, "sync_engine", source)
         if isinstance(engine, Engine) and engine.dialect.is_async:

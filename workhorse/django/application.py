@@ -21,8 +21,7 @@ from workhorse.model.options import DefinitionOptions
 from workhorse.model.queues import UNLIMITED, QueueRule
 from workhorse.notifiers import Notifier, notifier_for
 from workhorse.notifiers.hub import Hub
-from workhorse.ops.stand_in import StandIn
-from workhorse.store.store import Store
+from workhorse.ops.link import Link
 from workhorse.worker.context import Context
 from workhorse.worker.current_job import CurrentJob
 from workhorse.worker.worker import Worker
@@ -124,18 +123,19 @@ class DjangoWorkhorse(Workhorse):
             yield
 
     @contextlib.contextmanager
-    def diverted_to(self, stand_in: StandIn) -> Iterator[Context]:
+    def diverted_to(self, sandbox: Link) -> Iterator[Context]:
         """Gives a sandbox the test database, if there is one, so that its jobs follow the test's transactions."""
         if self.is_under_test:
             from workhorse.django.under_test import StoreOnDjangosConnection
 
-            stand_in.store, connection = self._bound()[0], connections[self.alias]
+            sandbox.store, connection = self._bound().store, connections[self.alias]
             connection.ensure_connection()
             if connection.in_atomic_block and not self._is_in_memory():
-                stand_in.store = self._with_transactions(StoreOnDjangosConnection(connection, stand_in.store))
+                sandbox.store = StoreOnDjangosConnection(connection, sandbox.store)
+            self._with_transactions(sandbox)
         before, self._connections_of_test = self._connections_of_test, connections.all()
         try:
-            with super().diverted_to(stand_in) as context:
+            with super().diverted_to(sandbox) as context:
                 yield context
         finally:
             self._connections_of_test = before
@@ -159,15 +159,15 @@ class DjangoWorkhorse(Workhorse):
 
     def bind(self, database: str | URL | Engine | None = None, *, notifier: str | Notifier | None = None) -> None:
         """Names the notifier. The database is always that of the settings."""
-        store = self._bound()[0]
+        store = self._bound().store
         if database is not None and not store.is_at(database.url if isinstance(database, Engine) else database):
             raise InvalidInput(f"the jobs live in DATABASES[{self.alias!r}]: name another in the OPTIONS of TASKS")
         super().bind(notifier=notifier)
 
-    def _connect(self) -> tuple[Store, Hub]:
-        return super()._connect() if self._stand_in else self._bound()
+    def _connect(self) -> Link:
+        return super()._connect() if self._sandbox else self._bound()
 
-    def _bound(self) -> tuple[Store, Hub]:
+    def _bound(self) -> Link:
         """Follows the settings, which a test runner changes."""
         given = connections.settings[self.alias]
         place = self._alias, given["NAME"], given["HOST"], given["PORT"], given["USER"]
@@ -175,26 +175,27 @@ class DjangoWorkhorse(Workhorse):
             with self._binding:
                 if place != self._bound_to:
                     self.close()
-                    self._connected, self._bound_to = self._open(), place
+                    self._connected, self._bound_to = self._with_transactions(self._open()), place
         assert self._connected
         return self._connected
 
-    def _open(self) -> tuple[Store, Hub]:
+    def _open(self) -> Link:
         connection = connections[self.alias]
         if not self.is_under_test:
-            store = self._with_transactions(databases.store_for(connection))
-            return store, Hub(notifier_for(store, self._notifier))
+            store = databases.store_for(connection)
+            return Link(store, Hub(notifier_for(store, self._notifier)))
         from workhorse.django.under_test import StoreOnDjangosConnection, before_it_is_dropped
 
         if self._is_in_memory():
-            return self._with_transactions(StoreOnDjangosConnection(connection)), Hub(Notifier())
+            return Link(StoreOnDjangosConnection(connection), Hub(Notifier()))
         before_it_is_dropped(self.close)
-        store = self._with_transactions(databases.store_for(connection))
-        return store, Hub(notifier_for(store, "file"))  # PostgreSQL's might connect while the database is dropped.
+        store = databases.store_for(connection)
+        # PostgreSQL's notifier might connect while the database is dropped.
+        return Link(store, Hub(notifier_for(store, "file")))
 
-    def _with_transactions(self, store: Store) -> Store:
-        store.foreign = DjangoTransactions(store, self.alias)
-        return store
+    def _with_transactions(self, link: Link) -> Link:
+        link.foreign = DjangoTransactions(link.store, link.announce, self.alias)
+        return link
 
     def _is_in_memory(self) -> bool:
         connection = connections[self.alias]

@@ -74,4 +74,4 @@ def _follow_flush(using: str, plan: object = None, **_: object) -> None:
     if plan is None and using == app.alias and app.is_under_test:
         from workhorse.django.under_test import empty_tables
 
-        app._connect()[0].write(empty_tables)
+        app._connect().store.write(empty_tables)

@@ -54,13 +54,13 @@ class Backend(BaseTaskBackend):
 
     def get_result(self, result_id: str) -> TaskResult:
         """Reads on Django's connection, which also sees what its open transaction has enqueued."""
-        text, store, stored = str(result_id), app._connect()[0], None
+        text, link, stored = str(result_id), app._connect(), None
         if text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= LARGEST_ID:
-            if store.foreign:
-                with store.foreign.borrow(writes=False) as conn:
+            if link.foreign:
+                with link.foreign.borrow(writes=False) as conn:
                     stored = results.read(conn, int(text))
             else:
-                stored = store.read(results.read, int(text))
+                stored = link.store.read(results.read, int(text))
         if stored is None or not isinstance(definition := app.registry.jobs.get(stored.job.name), TaskDefinition):
             raise TaskResultDoesNotExist(result_id)
         try:

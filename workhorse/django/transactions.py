@@ -26,21 +26,29 @@ def in_orm_thread(function: Callable[[], T]) -> T:
 
 
 class DjangoTransactions(ForeignTransactions):
-    def __init__(self, store: Store, alias: str) -> None:
-        self._store, self._alias = store, alias
+    def __init__(self, store: Store, announce: Callable[[], None], alias: str) -> None:
+        super().__init__(store, announce)
+        self._alias = alias
+
+    @property
+    def _connection(self) -> Any:
+        return connections[self._alias]
 
     @property
     def is_open(self) -> bool:
-        return _is_open(connections[self._alias])
+        return _is_open(self._connection)
+
+    def as_transaction(self) -> "_Block":
+        return _Block(self.store, self.announce, self._alias)
 
     @contextlib.contextmanager
     def borrow(self, *, writes: bool = True) -> Iterator[Connection]:
-        connection = connections[self._alias]
+        connection = self._connection
         connection.cursor().close()  # This connects, and refuses an event loop or a test without databases.
         connection.validate_no_broken_transaction()
         try:
             with connection.wrap_database_errors, _with_drivers_errors():
-                self._store.check()
+                self.store.check()
                 conn = self._adopted(connection)
                 with self._together(connection, conn) if writes else contextlib.nullcontext():
                     yield conn
@@ -52,9 +60,9 @@ class DjangoTransactions(ForeignTransactions):
 
     def _adopted(self, connection: Any) -> Connection:
         store, conn = vars(connection).get(_ADOPTED, (None, None))
-        if store is not self._store or conn.raw is not connection.connection:
-            conn = self._store.adopt(connection.connection)
-            vars(connection)[_ADOPTED] = self._store, conn
+        if store is not self.store or conn.raw is not connection.connection:
+            conn = self.store.adopt(connection.connection)
+            vars(connection)[_ADOPTED] = self.store, conn
         return conn  # type: ignore[no-any-return]
 
     def _together(self, connection: Any, conn: Connection) -> AbstractContextManager[object]:
@@ -67,13 +75,13 @@ class DjangoTransactions(ForeignTransactions):
         return transaction.atomic(self._alias)  # type: ignore[no-any-return]
 
     def after_commit(self, call: Callable[[], None]) -> None:
-        connection = connections[self._alias]
+        connection = self._connection
         # Django has no such call for a transaction that is managed by hand. Workers then find the job by polling.
         if connection.in_atomic_block or connection.get_autocommit():
             connection.on_commit(call)
 
     def around_statements(self, guard: Callable[[str], AbstractContextManager[None]]) -> AbstractContextManager[None]:
-        connection = connections[self._alias]
+        connection = self._connection
 
         def wrapper(execute: Callable[..., T], statement: Any, *rest: Any) -> T:
             with connection.wrap_database_errors, guard(str(statement)):
@@ -86,6 +94,35 @@ class DjangoTransactions(ForeignTransactions):
 
     async def call_async(self, function: Callable[[], T]) -> T:
         return await sync_to_async(function)()
+
+
+class _Block(DjangoTransactions):
+    """The `atomic()` of a batch's block. It keeps to the connection that it began on, whichever thread enqueues."""
+
+    @property
+    def _connection(self) -> Any:
+        return self._began_on
+
+    def begin_block(self) -> None:
+        self._began_on, self._exits = connections[self._alias], contextlib.ExitStack()
+        self.commits_with_block = not self.is_open
+        self._exits.enter_context(self.atomic())
+        self._began_on.inc_thread_sharing()
+        self._exits.callback(self._began_on.dec_thread_sharing)
+
+    def keep_block(self) -> None:
+        self._exits.close()
+
+    def undo_block(self, take_back: Callable[[Connection], None]) -> None:
+        self._exits.__exit__(Exception, Exception(), None)  # An error is what makes `atomic()` roll back.
+
+    @contextlib.contextmanager
+    def _together(self, connection: Any, conn: Connection) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            connection.needs_rollback = True  # Half of an `enqueue_many` must not commit.
+            raise
 
 
 def _is_open(connection: Any) -> bool:

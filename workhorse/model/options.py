@@ -53,6 +53,7 @@ class EnqueueOptions(CommonOptions, total=False):
     debounce_key: str | None
     meta: Mapping[str, Any] | None
     session: Any
+    batch: Any
 
 
 class JobOptions(msgspec.Struct, frozen=True, omit_defaults=True):

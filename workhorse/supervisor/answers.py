@@ -66,7 +66,7 @@ class AnswersOfFirstWorker(Answers):
     def room(self, wanted: int) -> tuple[int, str | None]:
         """Returns how many of the wanted workers should start, and what keeps them from it if none does."""
         app, label = self._app(), f"{socket.gethostname()}:{os.getpid()}"
-        store, me = app._connect()[0], next((one for one in app.workers.list() if one.label == label), None)
+        store, me = app._connect().store, next((one for one in app.workers.list() if one.label == label), None)
         if me is None:  # It is leaving.
             return 0, None
         ready = store.read(Surveyor(me.job_names.difference(app.types.paused()), me.queues, app.registry.fits).survey)

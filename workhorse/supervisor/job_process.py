@@ -19,9 +19,8 @@ from workhorse.model import homes
 from workhorse.model.errors import Refused, WorkhorseError
 from workhorse.model.text import without_passwords
 from workhorse.supervisor import logs, streams
-from workhorse.worker import hooks, leftovers
+from workhorse.worker import leftovers
 from workhorse.worker.attempt import Attempt, running
-from workhorse.worker.context import Context
 from workhorse.worker.programs.line import Line
 from workhorse.worker.runners.process.line import DUMP_STACK
 from workhorse.worker.runners.process.recipe import Module, Recipe, hook_name
@@ -47,9 +46,8 @@ def main() -> None:
         _bind(app, recipe, server)
         for name, level in recipe.log_levels.items():
             logging.getLogger(name).setLevel(level)
-        store, hub = app._connect()
-        enclose = hooks.around_attempts(app.registry)
-        context = Context(store, app.registry, app.worker_settings, hub, app._session_factory, enclose, recipe.label)
+        context = app._context({})
+        context.label = recipe.label
         leftovers.set_imports_aside()
         server.serve(context, [name for name in recipe.jobs if name in app.registry.jobs])
     except BaseException as error:
@@ -137,7 +135,7 @@ class _Importing(Attempt):
 
     def __init__(self) -> None: ...
 
-    def takes_enqueues(self, *_: object) -> NoReturn:
+    def destination(self, *_: object) -> NoReturn:
         raise Refused('the script enqueues when it is imported; put that under `if __name__ == "__main__":`')
 
 

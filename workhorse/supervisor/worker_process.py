@@ -54,7 +54,7 @@ class SupervisedWorker:
         answers = AnswersOfFirstWorker(app, config) if assignment.may_grow else Answers(lambda: app)
         self._parent.answer = answers.answer
         self._thread = thread = WorkerThread(worker, loop, self._pulse)
-        settings, side_folder = worker.settings, app._connect()[0].sql.side_folder
+        settings, side_folder = worker.settings, app._connect().store.sql.side_folder
         self._ready = Ready(
             app.engine.url.render_as_string(hide_password=False),
             settings.shutdown_timeout,

@@ -5,24 +5,25 @@ import contextlib
 import copy
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
 from workhorse.model.errors import JobFailed, Refused
-from workhorse.model.records import Enqueued, Job
-from workhorse.ops import waiting
-from workhorse.ops.stand_in import StandIn
+from workhorse.model.records import Job
+from workhorse.notifiers import Notifier
+from workhorse.notifiers.hub import Hub
+from workhorse.ops.link import Link
 from workhorse.ops.waiting import Wait
 from workhorse.store.jobs import endings, job_queries, results
-from workhorse.store.jobs.enqueue import NewJob
 from workhorse.store.store import Store
 from workhorse.testing.attempts import Performer
 from workhorse.testing.borrowed_store import BorrowedStore
-from workhorse.testing.other_sessions import Follower
+from workhorse.testing.other_sessions import Follower, InOtherSession
 from workhorse.testing.runs import MOST_ATTEMPTS, Runs
-from workhorse.transactions import callers, session_factories
+from workhorse.transactions import session_factories
+from workhorse.transactions.destinations import Destination
 from workhorse.worker import portal
 from workhorse.worker.attempt import running
 from workhorse.worker.context import Context
@@ -34,11 +35,10 @@ Ts = TypeVarTuple("Ts")
 _BETWEEN_TRIES = 0.002  # Seconds
 
 
-class OpenSandbox(StandIn):
+class OpenSandbox(Link):
     def __init__(self, store: Store) -> None:
-        super().__init__(store)
+        super().__init__(store, Hub(_InThisProcess()))
         self._followers: dict[object, Follower] = {}
-        self._workers: list[Worker] = []
         self._turn = threading.Lock()
         # This loop outlasts a run, as a client that a job has made on it may.
         self._own_loop = asyncio.Runner(loop_factory=asyncio.new_event_loop)
@@ -48,7 +48,7 @@ class OpenSandbox(StandIn):
         self._runs.declare()
 
     def close(self) -> None:
-        for worker in self._workers:
+        for worker in list(self.workers):
             worker.request_stop()
         for follower in self._followers.values():
             follower.close()
@@ -58,9 +58,10 @@ class OpenSandbox(StandIn):
     def admit(self, worker: Worker) -> None:
         if isinstance(self.store, BorrowedStore):
             raise Refused("a worker cannot share the test's transaction: use the sandbox's run()")
-        self._workers.append(worker)
+        super().admit(worker)
 
     def session_factory(self, given: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns the application's factory with this store in the place of its engines."""
         maker = getattr(given, "session_factory", given)
         if not hasattr(maker, "kw"):
             return partial(maker, bind=self.store.engine)
@@ -68,15 +69,11 @@ class OpenSandbox(StandIn):
         maker.kw = {**maker.kw, "bind": bind, "binds": None}
         return maker
 
-    def enqueue_within(self, session: Any, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]:
-        session = callers.unscoped(session)
-        # Anything else gets the usual error.
-        is_usable = hasattr(session, "in_transaction") and not hasattr(session, "run_sync")
-        if not is_usable or self._leads_here(session):
-            return callers.enqueue_within(self.store, session, new, argument_list, self.announce)
-        if session not in self._followers:
-            self._followers[session] = Follower(self.store, session, self.announce)
-        return self._followers[session].enqueue(new, argument_list)
+    def in_session(self, session: Any) -> Destination:
+        usual = super().in_session(session)
+        if self._leads_here(usual.session):
+            return usual
+        return InOtherSession(self.store, self.announce, session, self._followers)
 
     def _leads_here(self, session: Any) -> bool:
         bind, store = getattr(session, "bind", session), self.store
@@ -127,17 +124,11 @@ class OpenSandbox(StandIn):
 
     # --- Waiting
 
-    @property
-    def _has_worker(self) -> bool:
-        return any(not worker.stopping.is_set() for worker in self._workers)
-
     def wait(self, one: Wait) -> str | None:
-        return waiting.wait(self.store, one) if self._has_worker else self.in_this_thread(self._run_for, one)
+        return super().wait(one) if self.has_worker else self.in_this_thread(self._run_for, one)
 
     async def wait_async(self, one: Wait) -> str | None:
-        return await (
-            waiting.wait_async(self.store, one) if self._has_worker else self.on_this_loop(self._run_for, one)
-        )
+        return await (super().wait_async(one) if self.has_worker else self.on_this_loop(self._run_for, one))
 
     def _run_for(self, performer: Performer, one: Wait) -> str | None:
         """Runs jobs until this one has ended, since the code that waits keeps the test from running them."""
@@ -160,3 +151,17 @@ class OpenSandbox(StandIn):
             return one.result()
         except JobFailed as error:
             raise error from self._runs.failures.pop(one.id, None)
+
+
+class _InThisProcess(Notifier):
+    _wake: Callable[[], None] | None = None
+
+    def notify(self) -> None:
+        if wake := self._wake:
+            wake()
+
+    def start(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+
+    def stop(self) -> None:
+        self._wake = None

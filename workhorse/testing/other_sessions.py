@@ -14,6 +14,7 @@ from workhorse.model.records import Enqueued
 from workhorse.store.jobs.enqueue import NewJob
 from workhorse.store.schema import jobs
 from workhorse.store.store import Store
+from workhorse.transactions.destinations import InSession
 
 
 class _Entry(NamedTuple):
@@ -118,6 +119,19 @@ class Follower:
         elif transaction.parent is None:
             self._forget()
         self._is_released = False
+
+
+class InOtherSession(InSession):
+    def __init__(
+        self, store: Store, announce: Callable[[], None], session: Any, followers: dict[object, Follower]
+    ) -> None:
+        super().__init__(store, announce, session)
+        self._followers = followers
+
+    def insert(self, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]:
+        if self.session not in self._followers:
+            self._followers[self.session] = Follower(self.store, self.session, self.announce)
+        return self._followers[self.session].enqueue(new, argument_list)
 
 
 def reserve_ids(conn: OurConnection, count: int) -> range:

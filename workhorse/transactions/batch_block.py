@@ -1,22 +1,23 @@
 """The block in which the jobs of a batch are enqueued."""
 
-import asyncio
-import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import NamedTuple, Self, TypeVar
 
-from sqlalchemy.exc import SQLAlchemyError
-
+from workhorse.db.connection import Connection
+from workhorse.db.database import Database
 from workhorse.model.batches import Call
-from workhorse.model.errors import InvalidInput, Refused, WorkhorseError
+from workhorse.model.errors import InvalidInput, Refused
 from workhorse.model.records import Enqueued
 from workhorse.store.batches import batch_rows
 from workhorse.store.jobs.enqueue import NewJob
 from workhorse.store.schema import MEMBER_OPEN
 from workhorse.store.store import Store
-from workhorse.transactions import callers
+from workhorse.transactions.destinations import Destination, SharedTransaction
+
+T = TypeVar("T")
 
 filling: ContextVar["BatchBlock | None"] = ContextVar("workhorse_batch", default=None)
 
@@ -30,20 +31,17 @@ class NewBatch(NamedTuple):
 class BatchBlock:
     """What `app.batch()` and `current_job().batch` return. All that is enqueued inside `with` joins the batch.
 
-    `batch` is a new one, or the id of one that gets more members. The block is one transaction: that of what
-    `find_session` returns, or one of its own if that is None.
+    `batch` is a new one, or the id of one that gets more members. The block is one transaction, in the destination
+    that `find_destination` returns when the block begins.
     """
 
-    def __init__(
-        self, store: Store, announce: Callable[[], None], batch: NewBatch | int, find_session: Callable[[], Any]
-    ) -> None:
-        self._store, self._announce, self._batch, self._find_session = store, announce, batch, find_session
+    def __init__(self, batch: NewBatch | int, find_destination: Callable[[], Destination]) -> None:
+        self._batch, self._find_destination = batch, find_destination
         self._id = batch if isinstance(batch, int) else None
-        self._members: list[int] = []
-        self._own = contextlib.ExitStack()
-        self._one_at_a_time: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-        self._is_used = self._is_open = self._has_own_transaction = False
-        self.session: Any = None  # It may be an async one.
+        self._members: list[list[int]] = []  # The ids of each enqueue.
+        self._one_at_a_time = threading.Lock()
+        self._transaction: SharedTransaction | None = None  # It is set while the block is open.
+        self._is_used = self._has_members = self._is_abandoned = False
 
     @property
     def id(self) -> int:
@@ -55,99 +53,163 @@ class BatchBlock:
         return f"<batch {self._id}>"
 
     def __enter__(self) -> Self:
-        self._prepare()
-        if hasattr(self.session, "run_sync"):
-            raise InvalidInput("an async session needs `async with app.batch(session=...)`")
-        self._begin(self.session)
+        transaction = self._prepare()
+        transaction.refuse_if_async()
+        self._begin(transaction)
         self._token = filling.set(self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         filling.reset(self._token)
-        self._end(error)
+        self._end(keeps=error is None)
 
     async def __aenter__(self) -> Self:
-        self._prepare()
-        await self._off_the_loop(self._begin)
+        transaction = self._prepare()
+        try:
+            await transaction.call_async(partial(self._begin, transaction))
+        except BaseException:
+            # After a cancel the thread goes on, and may yet get its locks. It then sees this, and ends the block.
+            self._is_abandoned = True
+            if self._transaction:
+                await transaction.call_async(partial(self._end, keeps=False))
+            raise
         self._token = filling.set(self)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         filling.reset(self._token)
-        await self._off_the_loop(lambda _: self._end(error))
+        await self._open_transaction().call_async(partial(self._end, keeps=error is None))
 
-    def add(
-        self, store: Store, session: Any, new: NewJob, insert: Callable[[Any, NewJob], list[Enqueued]]
+    def is_open_in(self, store: Store) -> bool:
+        transaction = self._transaction
+        return transaction is not None and transaction.store is store
+
+    def destination(self, given: Destination, *, as_member: bool) -> Destination:
+        """Returns where an enqueue goes that would have gone to `given`, had it been made outside the block."""
+        transaction = into = self._open_transaction()
+        if given.store is not transaction.store:
+            raise InvalidInput("the job belongs to another application than its batch: keep it out with batch=None")
+        if given.session is not None and given.session is not transaction.session:
+            into = given.as_transaction()
+            if not into.is_same_as(transaction):
+                raise InvalidInput("a batch is one transaction: give session= to app.batch(), and no other to its jobs")
+        return _InBlock(into, partial(self._insert, into, as_member))
+
+    def _insert(
+        self, into: SharedTransaction, as_member: bool, new: NewJob, argument_list: Sequence[str]
     ) -> list[Enqueued]:
-        """Calls `insert` with the block's session, and with the job as a member."""
-        if store is not self._store:
-            raise InvalidInput(f"job {new.name!r} belongs to another application than the batch around it")
-        if session is not None and callers.unwrapped(session) is not self._sync_session:
-            raise InvalidInput("a batch is one transaction: give session= to app.batch(), and no other to its jobs")
-        if new.options.debounce_key is not None:
-            raise InvalidInput("debounce_key cannot go with a batch: the job could merge into one outside it")
-        with self._one_at_a_time:
-            if not self._is_open:
-                raise Refused(f"the block of batch {self._id} has ended: let it wait for the task that enqueues")
-            receipts = insert(self._sync_session, new.changed(batch_id=self._id, member_status=MEMBER_OPEN))
-            self._members += [one.id for one in receipts if one.created]
-        return receipts
+        if as_member and new.options.debounce_key is not None:
+            why = "it could merge into a job outside the batch"
+            raise InvalidInput(f"a member takes no debounce_key, since {why}: keep it out with batch=None")
+        with into.holding(self._one_at_a_time):
+            self._open_transaction()
+            if as_member:
+                new = _Members(new, self)
+                self._members.append(new.ids)
+            receipts = into.insert(new, argument_list)
+            self._has_members |= as_member and receipts[0].created
+            return receipts
 
-    def _prepare(self) -> None:
+    def _open_transaction(self) -> SharedTransaction:
+        if transaction := self._transaction:
+            return transaction
+        if self._is_used:
+            raise Refused(f"the block of batch {self._id} has ended: let it wait for the task or thread that enqueues")
+        raise Refused("batch= takes a block that is open, as in `with app.batch() as batch:`")
+
+    def _prepare(self) -> SharedTransaction:
         if self._is_used:
             raise Refused(f"the block of batch {self._id} has ended. A member adds more in `with current_job().batch:`")
-        if (outer := filling.get()) and outer._is_open:
+        if (outer := filling.get()) and outer._transaction:
             raise Refused("batches cannot be nested: a job belongs to one. A member may make a batch of its own")
-        session = callers.unscoped(self._find_session())
-        self._is_used, self.session = True, self._store.foreign if session is None else session
+        self._is_used = True
+        return self._find_destination().as_transaction()
 
-    @property
-    def _is_foreign(self) -> bool:
-        return self.session is not None and self.session is self._store.foreign
+    def _begin(self, transaction: SharedTransaction) -> None:
+        transaction.begin_block()
+        try:
+            if isinstance(self._batch, NewBatch):
+                transaction.insert_batch(partial(self._insert_row, self._batch))
+            else:
+                transaction.read(partial(batch_rows.refuse_if_over, id=self.id))
+        except BaseException:
+            transaction.undo_block(self._take_back)
+            raise
+        self._transaction = transaction
+        if self._is_abandoned:
+            self._end(keeps=False)
 
-    async def _off_the_loop(self, call: Callable[[Any], None]) -> None:
-        if hasattr(self.session, "run_sync"):
-            await self.session.run_sync(call)
-        elif self._is_foreign:
-            await self.session.call_async(lambda: call(self.session))
-        else:
-            await asyncio.to_thread(call, self.session)
+    def _insert_row(self, new: NewBatch, conn: Connection, id: int | None) -> int:
+        self._id = batch_rows.begin(conn, new.then, new.description, goes_on=new.goes_on, id=id)
+        return self._id
 
-    def _begin(self, session: Any) -> None:
-        with contextlib.ExitStack() as own:
-            if session is None:
-                self._store.check(create=True)
-                session = self.session = own.enter_context(self._store.engine.begin())
-                self._has_own_transaction = True
-                self._one_at_a_time = threading.Lock()  # `enqueue_async` uses it from threads.
-            elif self._is_foreign:
-                own.enter_context(session.atomic())
-            self._sync_session = callers.unwrapped(session)
-            with callers.borrowed(self._store, session) as (conn, _):
-                if isinstance(self._batch, int):
-                    batch_rows.refuse_if_over(conn, self._batch)
-                else:
-                    then, description, goes_on = self._batch
-                    self._id = batch_rows.begin(conn, then, description, goes_on=goes_on)
-            self._own, self._is_open = own.pop_all(), True
+    def _end(self, *, keeps: bool) -> None:
+        if (transaction := self._transaction) is None:
+            return
+        with transaction.holding(self._one_at_a_time):
+            self._transaction, is_kept = None, False
+            try:
+                if keeps:
+                    self._keep(transaction)
+                    is_kept = True
+            finally:
+                if not is_kept:
+                    transaction.undo_block(self._take_back)
 
-    def _end(self, error: BaseException | None) -> None:
-        is_new, session = isinstance(self._batch, NewBatch), self._sync_session
-        with self._one_at_a_time, self._own:
-            self._is_open = False
-            if error is not None and self._has_own_transaction:
-                session.get_transaction().rollback()
-            elif error is not None and self._is_foreign:
-                self._own.__exit__(type(error), error, error.__traceback__)
-            elif error is not None:
-                # If this fails, the transaction is broken and can commit nothing.
-                with contextlib.suppress(SQLAlchemyError, WorkhorseError):
-                    batch_rows.take_back(
-                        callers.borrow(self._store, session)[0], self._id if is_new else None, self._members
-                    )
-            elif is_new:
-                with callers.borrowed(self._store, session) as (conn, _):
-                    batch_rows.close(conn, self.id, is_empty=not self._members)
-                callers.announce_at_commit(self._store, session, self._announce)
-            elif self._has_own_transaction:  # No fence protects this commit, and the member may have been ended.
-                batch_rows.refuse_if_over(callers.borrow(self._store, session)[0], self.id, locks=True)
+    def _keep(self, transaction: SharedTransaction) -> None:
+        if isinstance(self._batch, NewBatch):
+            if not transaction.write(lambda conn: batch_rows.close(conn, self.id, is_empty=not self._has_members)):
+                raise Refused("the batch's transaction was rolled back inside its block")
+        elif transaction.commits_with_block:  # No fence protects this commit, and the member may have been ended.
+            transaction.read(partial(batch_rows.refuse_if_over, id=self.id, locks=True))
+        transaction.keep_block()
+
+    def _take_back(self, conn: Connection) -> None:
+        if self._id is not None:
+            members = [id for ids in self._members for id in ids]
+            batch_rows.take_back(conn, self._id, members, is_new=isinstance(self._batch, NewBatch))
+
+
+class _InBlock(Destination):
+    def __init__(self, into: SharedTransaction, insert: Callable[[NewJob, Sequence[str]], list[Enqueued]]) -> None:
+        super().__init__(into.store, into.announce)
+        self._into, self._insert = into, insert
+
+    def insert(self, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]:
+        return self._insert(new, argument_list)
+
+    async def call_async(self, function: Callable[[], T]) -> T:
+        return await self._into.call_async(function)
+
+    def refuse_if_async(self) -> None:
+        self._into.refuse_if_async()
+
+    def as_transaction(self) -> SharedTransaction:
+        return self._into
+
+
+class _Members(NewJob):
+    """The jobs of one enqueue in a block.
+
+    A job's transaction writes them again after a rollback, and on SQLite they and their batch may then get other ids.
+    So they ask for the batch's id each time that they are written, and note their own.
+    """
+
+    def __init__(self, new: NewJob, block: BatchBlock) -> None:
+        self._new, self._block = new.changed(batch_id=block.id, member_status=MEMBER_OPEN), block
+        super().__init__(new.name, self._new.options)
+        self.ids: list[int] = []
+
+    def insert(
+        self,
+        conn: Connection,
+        argument_list: Sequence[str],
+        *,
+        outside: Database | None = None,
+        ids: Sequence[int] | None = None,
+    ) -> list[Enqueued]:
+        if self._new.options.batch_id != self._block.id:
+            self._new = self._new.changed(batch_id=self._block.id)
+        receipts = self._new.insert(conn, argument_list, outside=outside, ids=ids)
+        self.ids[:] = [one.id for one in receipts if one.created]
+        return receipts

@@ -1,17 +1,55 @@
-"""Transactions that another library keeps, as Django does. A store that has these enqueues in them."""
+"""Transactions that another library keeps, as Django does. An application that has these enqueues in them."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from workhorse.db.connection import Connection
+from workhorse.model.records import Enqueued
+from workhorse.store.jobs.enqueue import NewJob
+from workhorse.transactions.destinations import SharedTransaction
+from workhorse.transactions.transaction import Transaction
 
 T = TypeVar("T")
 
 
-class ForeignTransactions(ABC):
-    """It stands wherever a `session=` can, and always means the current transaction of the calling thread."""
+class ForeignTransactions(SharedTransaction):
+    """It means the current transaction of the calling thread. What `as_transaction` returns means that of a block."""
+
+    def insert(self, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]:
+        if not (receipts := self._in_one_message(new, argument_list[0]) if len(argument_list) == 1 else []):
+            with self.borrow() as conn:
+                receipts = new.insert(conn, argument_list, outside=self.store)
+        self.wake_at_commit(self.after_commit, is_due=new.seems_due() and receipts[0].created)
+        return receipts
+
+    def _in_one_message(self, new: NewJob, arguments: str) -> list[Enqueued]:
+        """Sends a job and its nudge together. Returns nothing if that cannot be done."""
+        sql, options = self.store.sql, new.options
+        commits = not sql.combines_updates  # The message then is a transaction of its own.
+        if not sql.has_insert_both or new.has_key or options.queue is None or options.delay:
+            return []
+        if commits and self.is_open:
+            return []
+        with self.borrow(writes=False) as conn:
+            try:
+                return [new.insert_with_nudge(conn, arguments)] if conn.direct else []
+            except self.store.errors:
+                if commits:
+                    sql.end(conn, "ROLLBACK")
+                raise
+
+    def write(self, work: Callable[[Connection], T]) -> T:
+        with self.borrow() as conn:
+            result = work(conn)
+        self.wake_at_commit(self.after_commit)
+        return result
+
+    def gives_way_to(self, jobs_own: Transaction | None) -> bool:
+        return jobs_own is not None and not self.is_open
+
+    # --- The library's part
 
     @property
     @abstractmethod
@@ -37,7 +75,3 @@ class ForeignTransactions(ABC):
     @abstractmethod
     def call(self, function: Callable[[], T]) -> T:
         """Makes the call in the thread that has the running job's connection."""
-
-    @abstractmethod
-    async def call_async(self, function: Callable[[], T]) -> T:
-        """Makes the call in the thread that has the calling task's connection."""

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from workhorse.db import forks
-from workhorse.db.database import Database
 from workhorse.model.attempts import Claim
 from workhorse.model.errors import InvalidInput
 from workhorse.transactions.early_commits import EarlyCommits
@@ -21,9 +20,9 @@ _BETWEEN_TRIES = 0.002  # Seconds
 
 
 class ForeignJobTransaction(Transaction):
-    def __init__(self, database: Database, raise_if_cancelled: Callable[[], None], *, label: str) -> None:
-        self._database, self._raise_if_cancelled, self._label = database, raise_if_cancelled, label
-        self._foreign: ForeignTransactions = database.foreign
+    def __init__(self, foreign: ForeignTransactions, raise_if_cancelled: Callable[[], None], *, label: str) -> None:
+        self._database, self._raise_if_cancelled, self._label = foreign.store, raise_if_cancelled, label
+        self._foreign = foreign
         self._exits = contextlib.ExitStack()
         self._gate = Gate(lambda: None)
         self._changing = threading.Lock()

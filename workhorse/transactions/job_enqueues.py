@@ -1,43 +1,48 @@
-"""The jobs that a job enqueues. They commit with its success.
+"""The jobs and batches that a job enqueues. They commit with its success.
 
-One that names the job's session as `session=` also goes with that session's rollback. Any other belongs to
-the job, and is written again after a rollback. On SQLite they wait for the job's first write, or its end,
+What names the job's session as `session=` also goes with that session's rollback. Anything else belongs to
+the job, and is written again after a rollback. On SQLite jobs wait for the job's first write, or its end,
 except one that takes a unique or debounce key: only the write lock can keep a twin out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-from sqlalchemy import select
+from sqlalchemy import Table, select
 
+from workhorse.db.connection import Connection
 from workhorse.db.database import Database
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.records import Enqueued
 from workhorse.store.jobs import unique_keys
 from workhorse.store.jobs.enqueue import NewJob
-from workhorse.store.jobs.expressions import job
-from workhorse.store.schema import jobs
+from workhorse.store.schema import batches, jobs
 from workhorse.transactions.job_connection import JobConnection
+
+T = TypeVar("T")
 
 
 @dataclass
 class _Entry:
-    new: NewJob
-    argument_list: Sequence[str]
-    ids: Sequence[int] | None
+    """A write that can be made again."""
+
+    write: Callable[["_Entry"], object]  # It notes the rows that it has made in `ids`, and uses those ids again.
     goes_with_rollback: bool
-    is_reserved: bool
+    table: Table = jobs
+    ids: Sequence[int] | None = None  # With none, it has only changed rows, and is repeated after every rollback.
+    is_reserved: bool = False
 
 
-def _exists(sql: Dialect) -> Any:
-    return select(job.id).where(sql.among(job.id, "ids"))
+def _exists(sql: Dialect, table: Table) -> Any:
+    return select(table.c.id).where(sql.among(table.c.id, "ids"))
 
 
 class JobEnqueues:
     def __init__(self, database: Database, connection: JobConnection) -> None:
         self._database, self._connection = database, connection
-        self._conn = database.borrow(connection.wrapped(with_hooks=False))
+        self.conn = database.borrow(connection.wrapped(with_hooks=False))
         self._unwritten: list[_Entry] = []
         self._written: list[_Entry] = []
         self._in_doubt = False  # A rollback to a savepoint may have undone some of the written jobs.
@@ -47,27 +52,55 @@ class JobEnqueues:
     def add(self, new: NewJob, argument_list: Sequence[str], *, goes_with_rollback: bool) -> list[Enqueued]:
         database, connection, key = self._database, self._connection, new.options.unique_key
         self.any_due |= new.seems_due()
+        write = partial(self._write_jobs, new, argument_list)
         if connection.can_write_at_once:
-            return self._write(_Entry(new, argument_list, None, goes_with_rollback, False))
+            return write(_Entry(write, goes_with_rollback))
         twin = None if key is None else database.read(unique_keys.last_taker, key)[1]
         if twin and twin.id != new.options.waits_for:
             return [twin]
         ids = connection.patiently(lambda: database.write(database.sql.reserve_ids, jobs, len(argument_list)))
-        entry = _Entry(new, argument_list, ids, goes_with_rollback, True)
+        entry = _Entry(write, goes_with_rollback, ids=ids, is_reserved=True)
         if new.has_key:
-            with connection.gate:
-                connection.prepare_for("INSERT")
-            return self._write(entry)
+            self._prepare_to_write()
+            return write(entry)
         self._unwritten.append(entry)
         return [new.receipt(id) for id in ids]
 
-    def _write(self, entry: _Entry) -> list[Enqueued]:
-        receipts = entry.new.insert(self._conn, entry.argument_list, outside=self._database, ids=entry.ids)
-        has_merged = entry.new.options.debounce_key is not None and not receipts[0].created
-        if (receipts[0].created or has_merged) and not entry.goes_with_rollback:
+    def _write_jobs(self, new: NewJob, argument_list: Sequence[str], entry: _Entry) -> list[Enqueued]:
+        receipts = new.insert(self.conn, argument_list, outside=self._database, ids=entry.ids)
+        has_merged = new.options.debounce_key is not None and not receipts[0].created
+        if receipts[0].created or has_merged:
             entry.ids = None if has_merged else [one.id for one in receipts]
-            self._written.append(entry)
+            self._keep(entry)
         return receipts
+
+    def add_batch(self, insert: Callable[[Connection, int | None], int], *, goes_with_rollback: bool) -> None:
+        def write(entry: _Entry) -> None:
+            entry.ids = [insert(self.conn, entry.ids[0] if entry.ids else None)]
+            self._keep(entry)
+
+        self._prepare_to_write()
+        write(_Entry(write, goes_with_rollback, batches))
+
+    def add_change(self, change: Callable[[Connection], T], *, goes_with_rollback: bool) -> T:
+        def write(entry: _Entry) -> T:
+            try:
+                self._prepare_to_write()
+                return change(self.conn)
+            finally:  # It fails in a transaction that is broken, and is then due after the rollback.
+                self._keep(entry)
+
+        self.any_due = True
+        return write(_Entry(write, goes_with_rollback))
+
+    def _prepare_to_write(self) -> None:
+        """Takes SQLite's write lock, and writes all that comes earlier."""
+        with self._connection.gate:
+            self._connection.prepare_for("INSERT")
+
+    def _keep(self, entry: _Entry) -> None:
+        if not entry.goes_with_rollback:
+            self._written.append(entry)
 
     def committed(self) -> None:
         for entry in self._unwritten:
@@ -83,12 +116,12 @@ class JobEnqueues:
             self._unwritten[:0], self._written = self._written, []
 
     def about_to_write(self) -> None:
-        """Writes the jobs that have waited for the write lock, and those that a rollback has undone."""
+        """Writes the jobs that have waited for the write lock, and all that a rollback has undone."""
         entries, self._unwritten = self._unwritten, []
         if self._in_doubt:
             self._in_doubt, doubtful, self._written = False, self._written, []
             for entry in reversed(doubtful):
-                is_there = entry.ids and self._conn.rows(_exists, ids=entry.ids[:1])
+                is_there = entry.ids and self.conn.rows((_exists, entry.table), ids=entry.ids[:1])
                 (self._written if is_there else entries).insert(0, entry)
         for entry in entries:
-            self._write(entry)
+            entry.write(entry)

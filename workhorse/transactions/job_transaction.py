@@ -90,12 +90,15 @@ class JobTransaction(Transaction):
         session.get_bind = get_bind
         return session  # type: ignore[no-any-return]
 
-    def enqueue(self, new: NewJob, argument_list: Sequence[str], *, in_session: bool) -> list[Enqueued]:
+    def enqueues(self, in_session: bool) -> JobEnqueues:
         self._stand_in.gate.refuse_if_aborted()
         if in_session:  # A session that has not begun would pass on no rollback.
             self.open_session().connection(bind_arguments={"bind": self._stand_in.connection})
         self._enqueues = self._enqueues or JobEnqueues(self._database, self._stand_in)
-        receipts = self._enqueues.add(new, argument_list, goes_with_rollback=in_session)
+        return self._enqueues
+
+    def enqueue(self, new: NewJob, argument_list: Sequence[str], *, in_session: bool) -> list[Enqueued]:
+        receipts = self.enqueues(in_session).add(new, argument_list, goes_with_rollback=in_session)
         self.enqueued += sum(receipt.created for receipt in receipts)
         return receipts
 

@@ -5,12 +5,10 @@ There are three kinds. `JobTransaction` is the default, `PlainSession` is that o
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from workhorse.model.attempts import Claim
-from workhorse.model.records import Enqueued
-from workhorse.store.jobs.enqueue import NewJob
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -29,6 +27,7 @@ class Transaction(ABC):
 
     @property
     def takes_enqueues(self) -> bool:
+        """Whether `InJob` can write in it."""
         return False
 
     @property
@@ -38,10 +37,6 @@ class Transaction(ABC):
 
     @abstractmethod
     def open_session(self) -> "Session": ...
-
-    def enqueue(self, new: NewJob, argument_list: Sequence[str], *, in_session: bool) -> list[Enqueued]:
-        """Only one that `takes_enqueues` has this. With `in_session`, the jobs go with the session's rollback."""
-        raise NotImplementedError
 
     @abstractmethod
     def holds_write_lock(self) -> bool:

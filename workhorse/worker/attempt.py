@@ -16,14 +16,15 @@ from typing import TYPE_CHECKING, Any
 from workhorse.model.arguments import ArgumentsDoNotFit
 from workhorse.model.attempts import Claim, Failure, Notes, Outcome
 from workhorse.model.errors import ClaimLost, InvalidInput, JobCancelled, Refused, WorkerLost, WorkhorseError
-from workhorse.model.records import Enqueued
 from workhorse.model.retries import SNOOZE, Fail, Retry, Snooze, signal_in
 from workhorse.model.states import CANCELLED, FAILED, SNOOZED, SUCCEEDED, WAITS_AGAIN
 from workhorse.model.text import MAX_NAME, counted, storable
 from workhorse.model.times import optional_seconds, seconds
-from workhorse.store.jobs.enqueue import NewJob
 from workhorse.store.store import Store
+from workhorse.transactions.destinations import Destination
+from workhorse.transactions.foreign import ForeignTransactions
 from workhorse.transactions.foreign_job import ForeignJobTransaction
+from workhorse.transactions.job_destination import InJob
 from workhorse.transactions.job_transaction import JobTransaction
 from workhorse.transactions.plain_session import PlainSession
 from workhorse.transactions.transaction import Transaction
@@ -100,8 +101,8 @@ class Attempt:
         running.set(self)
         try:
             if self.context.registry.around_job and self.definition and (enclose := self.context.enclose):
-                is_atomic = self.definition.is_atomic and self.context.store.foreign
-                work = self._atomic_work() if is_atomic else self._run_and_commit
+                foreign = self.definition.is_atomic and self.context.foreign
+                work = self._atomic_work(foreign) if foreign else self._run_and_commit
                 enclose(self, partial(work, run), self._report_if_late)
             else:
                 self._run_and_commit(run)
@@ -143,9 +144,9 @@ class Attempt:
                 if not self._report_if_late(error):
                     raise
 
-    def _atomic_work(self) -> Callable[[Callable[["Attempt"], None]], None]:
+    def _atomic_work(self, foreign: ForeignTransactions) -> Callable[[Callable[["Attempt"], None]], None]:
         """Its transaction begins before the job's code, and ends before the hook that gives it a connection."""
-        transaction = ForeignJobTransaction(self.context.store, self.raise_if_cancelled, label=self._label)
+        transaction = ForeignJobTransaction(foreign, self.raise_if_cancelled, label=self._label)
         self._lock, self._transaction = threading.Lock(), transaction
 
         def work(run: Callable[["Attempt"], None]) -> None:
@@ -253,29 +254,21 @@ class Attempt:
     def session(self) -> "Session":
         if self._transaction and self._transaction.session:
             return self._transaction.session
-        with self._own_transaction() as transaction:
+        with self.own_transaction() as transaction:
             return transaction.open_session()
 
-    def takes_enqueues(self, store: Store, session: object) -> bool:
-        """Whether an enqueue made here, with this `session=`, belongs in the job's transaction."""
+    def destination(self, usual: Destination) -> Destination:
+        """Returns where an enqueue made here goes, that would go to `usual` outside a job."""
         transaction = self._transaction
-        if not self._is_transactional or self.outcome or self._is_left_behind:
-            return False
-        if transaction and not transaction.takes_enqueues:
-            return False
-        if session is None and store.foreign and (transaction is None or store.foreign.is_open):
-            return False
-        is_its_own = session is None or (transaction is not None and session is transaction.session)
-        return is_its_own and store.sql.identity == self.context.store.sql.identity
+        is_open = self._is_transactional and not (self.outcome or self._is_left_behind)
+        if not is_open or (transaction and not transaction.takes_enqueues) or not usual.gives_way_to(transaction):
+            return usual
+        return InJob(self, usual) if usual.store.sql.identity == self.context.store.sql.identity else usual
 
     def holds_key(self, store: Store, unique_key: str | None) -> bool:
         """Whether this is its own unique key, which it may hand over to a successor."""
         is_same = unique_key is not None and unique_key == self.claim.unique_key
         return is_same and store.sql.identity == self.context.store.sql.identity
-
-    def enqueue(self, new: NewJob, argument_list: Sequence[str], *, in_session: bool) -> list[Enqueued]:
-        with self._own_transaction() as transaction:
-            return transaction.enqueue(new, argument_list, in_session=in_session)
 
     def check_separate_enqueue(self, store: Store) -> None:
         """Refuses an enqueue that commits by itself where it would be doubled, or would wait for ever."""
@@ -302,14 +295,11 @@ class Attempt:
         return self._has_code_ended and not _is_ending.get()
 
     @contextlib.contextmanager
-    def _own_transaction(self) -> Iterator[Transaction]:
+    def own_transaction(self) -> Iterator[Transaction]:
         """Begins the transaction if need be, and keeps the job's other threads out meanwhile."""
         with _making_lock:
             lock = self._lock = self._lock or threading.Lock()
-        portal.wait_for_turn()  # A task that held the lock while it waited for its turn could wait for ever.
-        if not lock.acquire(blocking=False):
-            self.blocking(lock.acquire)
-        try:
+        with self.holding(lock):
             self.refuse_if_left_behind()
             self.stopper.raise_if_cut_off()
             if self._transaction is None:
@@ -319,6 +309,15 @@ class Attempt:
                 else:
                     self._transaction = PlainSession(store, factory, self)
             yield self._transaction
+
+    @contextlib.contextmanager
+    def holding(self, lock: "threading.Lock") -> Iterator[None]:
+        """Takes a lock that the job's threads and tasks share, without stopping the event loop."""
+        portal.wait_for_turn()  # A task that held the lock while it waited for its turn could wait for ever.
+        if not lock.acquire(blocking=False):
+            self.blocking(lock.acquire)
+        try:
+            yield
         finally:
             lock.release()
 

@@ -10,6 +10,7 @@ from workhorse.model.registry import Registry
 from workhorse.model.settings import WorkerSettings
 from workhorse.notifiers.hub import Hub
 from workhorse.store.store import Store
+from workhorse.transactions.foreign import ForeignTransactions
 from workhorse.worker.callbacks import Callbacks
 from workhorse.worker.crash_record import CrashRecord
 from workhorse.worker.job_loop import JobLoop
@@ -23,6 +24,7 @@ class Context:
     hub: Hub
     session_factory: Callable[..., Any] | None
     enclose: Callable[..., None] | None = None  # It runs an attempt within the `around_job` hooks.
+    foreign: ForeignTransactions | None = None  # Those of the application's ORM, if that is not SQLAlchemy.
     label: str = ""  # "host:pid"
     stopping: threading.Event = field(default_factory=threading.Event)  # It is set when the worker claims no more.
     has_old_code: bool = False  # Its files have changed, so it can start no process for a job.

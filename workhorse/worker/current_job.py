@@ -9,6 +9,7 @@ from workhorse.model import meta
 from workhorse.model.errors import InvalidInput, NotFound
 from workhorse.model.times import from_micros
 from workhorse.transactions.batch_block import BatchBlock
+from workhorse.transactions.destinations import OwnCommit
 from workhorse.worker.attempt import Attempt, running
 
 if TYPE_CHECKING:
@@ -66,14 +67,11 @@ class CurrentJob:
     @property
     def batch(self) -> BatchBlock:
         """The batch that it is a member of, or follows. Inside `with`, a member's enqueues join it."""
-        attempt, store = self._attempt, self._attempt.context.store
+        attempt, context = self._attempt, self._attempt.context
         if attempt.claim.batch_id is None:
             raise NotFound(f"job {self.id} belongs to no batch")
-
-        def find_session() -> "Session | None":
-            return attempt.session if attempt.takes_enqueues(store, None) else None
-
-        return BatchBlock(store, attempt.context.hub.announce, attempt.claim.batch_id, find_session)
+        usual = context.foreign or OwnCommit(context.store, context.hub.announce, attempt)
+        return BatchBlock(attempt.claim.batch_id, lambda: attempt.destination(usual))
 
     def will_retry(self, error: BaseException) -> bool:
         """Whether the job runs again if this attempt ends with this error."""

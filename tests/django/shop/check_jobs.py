@@ -1,10 +1,13 @@
 """Django's runner runs these, on its test database."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from django.db import DatabaseError, IntegrityError, connection, transaction
 from django.test import TestCase, TransactionTestCase
 
-from shop.jobs import read, write, write_async
+from shop.jobs import read, write, write_and_commit, write_async
 from shop.models import Note
+from workhorse import InvalidInput
 from workhorse.django import app
 from workhorse.testing import sandbox
 
@@ -36,14 +39,17 @@ class Checks:
         with self.assertRaises(KeyError), app.batch(then=read.call("never")):
             read.enqueue("lost")
             raise KeyError
-        with app.batch(then=read.call("then")):
+        with app.batch(then=read.call("then")) as batch, ThreadPoolExecutor(1) as pool:
             read.enqueue("member")
-        self.assertEqual([job.arguments["text"] for job in self.jobs.run()], ["member", "then"])
+            pool.submit(read.options(batch=batch).enqueue, "from a thread").result()
+        self.assertEqual([job.arguments["text"] for job in self.jobs.run()], ["member", "from a thread", "then"])
 
     def test_an_atomic_job_leaves_all_or_nothing(self):
         for job in (write, write_async):
             job.enqueue("lost", fail=True)
             self.assertRaises(ValueError, self.jobs.run)
+        write_and_commit.enqueue("lost")
+        self.assertRaisesMessage(InvalidInput, "atomic=False", self.jobs.run)
         assert (Note.texts(), self.waiting()) == ([], [])
         write.enqueue("a")
         write_async.enqueue("b")

@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from django.db import transaction
+from django.db import connection, transaction
 
 from shop.models import Note
 from workhorse.django import app
@@ -48,3 +48,10 @@ async def write_async(text: str, fail: bool = False):
 def in_process(text: str) -> int:
     Note.objects.create(text=text)
     return os.getpid()
+
+
+@app.job(atomic=True)
+def write_and_commit(text: str):
+    Note.objects.create(text=text)
+    with connection.cursor() as cursor:
+        cursor.execute("/* at once */ COMMIT")

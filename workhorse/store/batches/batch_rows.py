@@ -45,17 +45,20 @@ _EMPTY_ONES_STAY = 24 * 3_600 * SECOND
 # --- Filling. These run in users' transactions.
 
 
-def begin(conn: Connection, then: Call | None, description: str | None, *, goes_on: bool) -> int:
+def begin(conn: Connection, then: Call | None, description: str | None, *, goes_on: bool, id: int | None = None) -> int:
     values = {"stage": FILLING, "created_at": conn.sql.now, "goes_on": int(goes_on), "description": description}
     values |= {"then_name": then.name, "then_call": msgspec.json.encode(then).decode()} if then else {}
+    values |= {} if id is None else {"id": id}
     return int(conn.execute(insert(batches).values(values)).inserted_primary_key[0])  # type: ignore[index]
 
 
-def close(conn: Connection, id: int, *, is_empty: bool) -> None:
-    if not conn.execute(update(batches).where(batch.id == id).values(stage=RUNNING)).rowcount:
-        raise Refused("the batch's transaction was rolled back inside its block")
-    if is_empty:
+def close(conn: Connection, id: int, *, is_empty: bool) -> bool:
+    """Returns False if the batch is not being filled: it is closed already, or was rolled back."""
+    closing = update(batches).where(batch.id == id, batch.stage == FILLING).values(stage=RUNNING)
+    was_filling = bool(conn.execute(closing).rowcount)
+    if was_filling and is_empty:
         _end(conn, id)
+    return was_filling
 
 
 def refuse_if_over(conn: Connection, id: int, *, locks: bool = False) -> None:
@@ -68,11 +71,13 @@ def refuse_if_over(conn: Connection, id: int, *, locks: bool = False) -> None:
         )
 
 
-def take_back(conn: Connection, id: int | None, members: Sequence[int]) -> None:
+def take_back(conn: Connection, id: int, members: Sequence[int], *, is_new: bool) -> None:
     """Undoes a block that has raised, within a transaction that may yet commit."""
+    if is_new and conn.scalar(select(batch.stage).where(batch.id == id)) not in (None, FILLING):
+        return  # The block was rolled back, and SQLite has given its ids to another.
     for part in in_parts(members):
-        conn.execute(delete(jobs).where(job.id.in_(part), job.member_status == MEMBER_OPEN, job.claim == 0))
-    if id is not None:
+        conn.execute(delete(jobs).where(job.id.in_(part), job.batch_id == id, job.claim == 0))
+    if is_new:
         conn.execute(delete(batches).where(batch.id == id))
 
 

@@ -14,6 +14,7 @@ from sqlalchemy.exc import DBAPIError
 from workhorse.db.connection import Connection
 from workhorse.db.database import Database, Duplicate
 from workhorse.db.dialects.base import Dialect
+from workhorse.db.group_commit import WriteAlone
 from workhorse.model.options import JobOptions
 from workhorse.model.records import Enqueued
 from workhorse.model.states import LATER, PARKED, READY
@@ -271,7 +272,12 @@ def _commit_group(database: Database, calls: list[tuple[NewJob, str]]) -> list[E
 
 def _insert_group(conn: Connection, calls: list[tuple[NewJob, str]]) -> list[Enqueued]:
     receipts = []
-    for _, alike in itertools.groupby(calls, lambda call: (call[0].name, call[0].options)):
-        news, argument_list = zip(*alike, strict=True)
-        receipts += news[0].insert(conn, argument_list)
+    try:
+        for _, alike in itertools.groupby(calls, lambda call: (call[0].name, call[0].options)):
+            news, argument_list = zip(*alike, strict=True)
+            receipts += news[0].insert(conn, argument_list)
+    except Exception as error:
+        if len(calls) == 1 or conn.sql.is_contention(getattr(error, "orig", error)):
+            raise
+        raise WriteAlone from error
     return receipts

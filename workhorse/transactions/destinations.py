@@ -1,0 +1,229 @@
+"""Where an enqueue goes: into a commit of its own, or into a transaction that somebody has open.
+
+`Link.destination` chooses one for each enqueue and each batch.
+
+    OwnCommit            the default: the jobs commit at once
+    InSession            the caller's `session=`
+    InJob                the transaction of the running job
+    ForeignTransactions  that of another ORM, as under Django
+    OwnTransaction       one that a batch's block has opened, for want of any of the three above
+"""
+
+import asyncio
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+from threading import Lock
+from typing import Any, Protocol, TypeVar
+
+import sqlalchemy
+from sqlalchemy import exc
+from sqlalchemy.util.concurrency import in_greenlet
+
+from workhorse.db.connection import Connection
+from workhorse.model.errors import InvalidInput, WorkhorseError
+from workhorse.model.records import Enqueued
+from workhorse.store.jobs import enqueue
+from workhorse.store.jobs.enqueue import NewJob
+from workhorse.store.store import Store
+from workhorse.transactions import callers, threads
+from workhorse.transactions.after_commit import after_commit
+from workhorse.transactions.transaction import Transaction
+
+T = TypeVar("T")
+
+
+class Destination(ABC):
+    session: Any = None  # The synchronous Session or Connection that it writes in, if there is one.
+
+    def __init__(self, store: Store, announce: Callable[[], None]) -> None:
+        self.store, self.announce = store, announce
+
+    @abstractmethod
+    def insert(self, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]: ...
+
+    @abstractmethod
+    async def call_async(self, function: Callable[[], T]) -> T:
+        """Calls a function that uses this destination, without blocking the event loop."""
+
+    def refuse_if_async(self) -> None:  # noqa: B027
+        """Raises if it can be used only through `call_async`."""
+
+    def gives_way_to(self, jobs_own: Transaction | None) -> bool:
+        """Whether a running job's transaction takes its place. That is None while the job has not begun one."""
+        return False
+
+    @abstractmethod
+    def as_transaction(self) -> "SharedTransaction":
+        """Returns the destination of a batch's block, whose writes must commit together."""
+
+
+class SharedTransaction(Destination):
+    """A transaction that takes several enqueues, and the rows of their batch."""
+
+    commits_with_block = False  # Otherwise its owner commits it, some time later.
+
+    def as_transaction(self) -> "SharedTransaction":
+        return self
+
+    @abstractmethod
+    def write(self, work: Callable[[Connection], T]) -> T:
+        """`work` must do no harm when it is repeated, as it is after a job's rollback."""
+
+    def read(self, work: Callable[[Connection], T]) -> T:
+        return self.write(work)
+
+    def insert_batch(self, insert: Callable[[Connection, int | None], int]) -> None:
+        """`insert` returns the id of the row. When it is repeated, it is given that id if that is still ours."""
+        self.write(lambda conn: insert(conn, None))
+
+    def is_same_as(self, other: "SharedTransaction") -> bool:
+        return self.session is other.session
+
+    def holding(self, lock: Lock) -> AbstractContextManager[object]:
+        return lock
+
+    def begin_block(self) -> None:
+        """One of the two methods below follows, unless this raises."""
+
+    def keep_block(self) -> None:
+        """If this raises, `undo_block` follows."""
+
+    def undo_block(self, take_back: Callable[[Connection], None]) -> None:
+        """`take_back` deletes what the block has written, for a transaction that may yet commit."""
+        with contextlib.suppress(exc.SQLAlchemyError, WorkhorseError):  # It is broken then, and can commit nothing.
+            self.write(take_back)
+
+    def wake_at_commit(self, after_commit: Callable[[Callable[[], None]], None], *, is_due: bool = True) -> None:
+        if is_due:
+            after_commit(self.announce)
+        if self.store.sql.single_writer:  # Without its checkpoints, SQLite's log would grow and each commit be slower.
+            after_commit(self.store.sql.after_write)
+
+
+class JobAround(Protocol):
+    """What an enqueue that commits by itself needs of the job in which it is made."""
+
+    def check_separate_enqueue(self, store: Store) -> None: ...
+
+    def blocking(self, call: Callable[[], T]) -> T: ...
+
+
+class OwnCommit(Destination):
+    def __init__(self, store: Store, announce: Callable[[], None], job: JobAround | None) -> None:
+        self.store, self.announce, self._job = store, announce, job
+
+    def insert(self, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]:
+        store, job = self.store, self._job
+        if job:
+            job.check_separate_enqueue(store)
+        store.check(create=True)
+        commit = partial(enqueue.commit, store, new, argument_list)
+        receipts = job.blocking(commit) if job else commit()  # It may wait for another async job's lock.
+        if new.seems_due() and receipts[0].created:
+            self.announce()
+        return receipts
+
+    async def call_async(self, function: Callable[[], T]) -> T:
+        # In a job, `to_thread` uses the job's own threads.
+        return await (asyncio.to_thread(function) if self._job else threads.shared.call(function))
+
+    def gives_way_to(self, jobs_own: Transaction | None) -> bool:
+        return True
+
+    def as_transaction(self) -> SharedTransaction:
+        if self._job:
+            self._job.check_separate_enqueue(self.store)
+        return OwnTransaction(self.store, self.announce)
+
+
+class InSession(SharedTransaction):
+    _async_session: Any = None
+
+    def __init__(self, store: Store, announce: Callable[[], None], session: Any) -> None:
+        super().__init__(store, announce)
+        if hasattr(session, "session_factory"):  # It is scoped, so the calling thread or task has one of its own.
+            session = session()
+        self.session = session
+        if hasattr(session, "run_sync"):
+            self._async_session = session
+            self.session = getattr(session, "sync_session", None) or session.sync_connection
+        if not isinstance(self.session, sqlalchemy.Connection) and not hasattr(self.session, "get_bind"):
+            raise InvalidInput(f"session= takes a Session, scoped_session or Connection, not {type(session).__name__}")
+
+    def insert(self, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]:
+        conn, outside = callers.borrow(self.store, self.session)
+        receipts = new.insert(conn, argument_list, outside=outside)
+        self.wake_at_commit(partial(after_commit, self.session), is_due=new.seems_due() and receipts[0].created)
+        return receipts
+
+    def write(self, work: Callable[[Connection], T]) -> T:
+        result = work(callers.borrow(self.store, self.session)[0])
+        self.wake_at_commit(partial(after_commit, self.session))
+        return result
+
+    @cached_property
+    def _thread(self) -> threads.OwnThread:
+        return threads.OwnThread()
+
+    @cached_property
+    def _turn(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
+    async def call_async(self, function: Callable[[], T]) -> T:
+        if self._async_session is None:
+            return await self._thread.call(function)
+        async with self._turn:  # The tasks in a batch's block share the session.
+            return await self._async_session.run_sync(lambda _: function())  # type: ignore[no-any-return]
+
+    def refuse_if_async(self) -> None:
+        if self._async_session is not None and not in_greenlet():  # That is within its `run_sync`, or an event's hook.
+            raise InvalidInput(
+                "an async session needs `await job.options(session=...).enqueue_async(...)`"
+                " and `async with app.batch(session=...)`, on its own event loop"
+            )
+
+    def gives_way_to(self, jobs_own: Transaction | None) -> bool:
+        return jobs_own is not None and self.session is jobs_own.session
+
+
+class OwnTransaction(InSession):
+    """It is on one of the application's connections, since Workhorse's own may not stay idle in a transaction."""
+
+    commits_with_block = True
+
+    def __init__(self, store: Store, announce: Callable[[], None]) -> None:
+        self.store, self.announce = store, announce
+
+    def begin_block(self) -> None:
+        self.store.check(create=True)
+        with self._with_our_errors():
+            self.session = self.store.engine.connect()
+            self.session.begin()
+
+    def insert(self, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]:
+        with self._with_our_errors():
+            return super().insert(new, argument_list)
+
+    def write(self, work: Callable[[Connection], T]) -> T:
+        with self._with_our_errors():
+            return super().write(work)
+
+    def keep_block(self) -> None:
+        with self._with_our_errors():
+            self.session.commit()
+            self.session.close()
+
+    def undo_block(self, take_back: Callable[[Connection], None]) -> None:
+        with contextlib.suppress(exc.SQLAlchemyError):  # The block's own error is the one to tell.
+            self.session.close()
+
+    @contextlib.contextmanager
+    def _with_our_errors(self) -> Iterator[None]:
+        errors: tuple[type[Exception], ...] = (exc.SQLAlchemyError, *self.store.errors)
+        try:
+            yield
+        except errors as error:
+            raise self.store.translated(error) from None
