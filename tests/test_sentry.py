@@ -15,7 +15,6 @@ import workhorse.sentry
 from tests.support.exchanges import ByHand
 from tests.support.waiting import wait_for_state, wait_until
 from workhorse import Fail, Snooze, current_job
-from workhorse.worker import job_logs
 
 pytestmark = pytest.mark.databases("sqlite")
 
@@ -42,7 +41,6 @@ class Memory(sentry_sdk.Transport):
 def sentry(app):
     """Without the default integrations, whose patches would stay for other tests, and whose dedupe would hide twins."""
     memory, logs = Memory(), LoggingIntegration(event_level=logging.ERROR)
-    job_logs.install()  # Otherwise our own patch of logging would be undone together with Sentry's.
     with pytest.MonkeyPatch.context() as patch, sentry_sdk.isolation_scope():
         patch.setattr(logging.Logger, "callHandlers", unpatched := logging.Logger.callHandlers)
         sentry_sdk.init(transport=memory, traces_sample_rate=1, default_integrations=False, integrations=[logs])

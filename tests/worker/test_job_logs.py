@@ -1,6 +1,8 @@
 import copy
 import io
 import logging
+import logging.handlers
+import queue
 import sys
 
 import pytest
@@ -80,3 +82,14 @@ def test_without_a_handler_it_is_stored_and_python_still_prints_warnings(app, lo
     logger.propagate = False
     assert stored(app, logger) == ["card 4111", "paid"]
     assert capsys.readouterr().err == "paid\n"
+
+
+def test_a_filter_behind_a_listener_that_began_before_the_worker_holds(app, logger):
+    records = queue.Queue()
+    listener = logging.handlers.QueueListener(records, handler(redact))
+    logger.addHandler(logging.handlers.QueueHandler(records))
+    listener.start()
+    try:
+        assert stored(app, logger) == ["card ****", "paid"]
+    finally:
+        listener.stop()

@@ -1,7 +1,7 @@
 """The program that runs a worker's jobs with `process=True`. It imports the application as the worker has it."""
 
+import contextlib
 import faulthandler
-import gc
 import importlib
 import importlib.util
 import logging
@@ -9,16 +9,18 @@ import os
 import sys
 import traceback
 from importlib.machinery import SourceFileLoader
-from typing import NoReturn
+from operator import attrgetter
+from typing import NoReturn, cast
 
 import msgspec
 
 from workhorse.app import Workhorse
 from workhorse.db import forks
+from workhorse.host import streams
 from workhorse.model import homes
 from workhorse.model.errors import Refused, WorkhorseError
 from workhorse.model.text import without_passwords
-from workhorse.supervisor import logs, streams
+from workhorse.supervisor import logs
 from workhorse.worker import leftovers
 from workhorse.worker.attempt import Attempt, running
 from workhorse.worker.programs.line import Line
@@ -73,7 +75,7 @@ def _import_app(recipe: Recipe) -> Workhorse:
         _import_script(script)
     if lack := _what_lacks(recipe):
         raise Refused(lack)
-    app = _best_app(recipe)
+    app = _find_app(recipe)
     assert app
     for kind, names in recipe.hooks.items():  # The worker may have imported the modules in another order.
         own = getattr(app.registry, kind)
@@ -81,20 +83,20 @@ def _import_app(recipe: Recipe) -> Workhorse:
     return app
 
 
-def _best_app(recipe: Recipe) -> Workhorse | None:
-    apps = [one for one in gc.get_objects() if issubclass(type(one), Workhorse)]
-
-    def likeness(app: Workhorse) -> tuple[int, bool, int]:
-        registry = app.registry
-        jobs = sum(name in registry.jobs and registry.jobs[name].in_process for name in recipe.jobs)
-        return jobs, registry.name == recipe.application, app.uses_database(recipe.database)
-
-    return max(apps, key=likeness, default=None)
+def _find_app(recipe: Recipe) -> Workhorse | None:
+    for place in recipe.apps:
+        module, _, attribute = place.partition(":")
+        with contextlib.suppress(AttributeError):
+            found = attrgetter(attribute)(sys.modules.get(module))
+            if not isinstance(found, Workhorse):  # It is a job, of an application that no module has a name for.
+                found = found.enqueue.__self__._connect.__self__
+            return cast(Workhorse, found)
+    return None
 
 
 def _what_lacks(recipe: Recipe) -> str | None:
-    if (app := _best_app(recipe)) is None:
-        return "importing the job's module makes no Workhorse"
+    if (app := _find_app(recipe)) is None:
+        return "importing the job's module makes no Workhorse: give the app a name at the top of a module"
     for kind, names in recipe.hooks.items():
         own = [hook_name(hook) for hook in getattr(app.registry, kind)]
         for name in names:

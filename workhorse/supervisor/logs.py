@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from workhorse.host import log_tap, streams
+from workhorse.host.log_tap import Passage
 from workhorse.model.errors import InvalidInput
 from workhorse.model.settings_files import LogFormat
 from workhorse.model.values import LogLevel
-from workhorse.supervisor import log_lines, relay, streams
-from workhorse.worker import log_tap
-from workhorse.worker.log_tap import Passage
+from workhorse.supervisor import log_lines, relay
 
 _log: "_Log | None" = None
 
@@ -40,7 +40,7 @@ def set_up(
         raise InvalidInput(f"cannot write the log {path}: {error.strerror}") from None
     number = logging.getLevelNamesMapping()[level.upper()]
     _log = _Log(target, format, number, running_job)
-    log_tap.add_reader(__name__, _log.read)
+    log_tap.add_reader(_read)
     file = path and os.path.abspath(path)
     log_tap.process_log = {"path": file, "format": format, "level": level, "take_output": take_output}
     log_tap.stands_in_for = _log.stands_in_for
@@ -48,6 +48,11 @@ def set_up(
     logging.lastResort = logging.NullHandler()  # This log takes the records that find no handler.
     logging.getLogger().setLevel(max(number, logging.INFO))  # "debug" is about Workhorse, not about every library.
     logging.getLogger("workhorse").setLevel(number)
+
+
+def _read(passage: Passage) -> None:
+    if _log:
+        _log.read(passage)
 
 
 def reopen() -> None:

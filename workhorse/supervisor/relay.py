@@ -16,8 +16,9 @@ import threading
 import time
 from collections.abc import Iterable
 
+from workhorse.host import streams
 from workhorse.model.settings_files import LogFormat
-from workhorse.supervisor import log_lines, streams
+from workhorse.supervisor import log_lines
 from workhorse.worker.programs.line import readable
 
 BACKLOG = 1 << 20  # Bytes

@@ -10,8 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from workhorse.host import streams
 from workhorse.model.settings_files import working_folder
-from workhorse.supervisor import logs, relay, reload, state_folder, streams
+from workhorse.supervisor import logs, relay, reload, state_folder
 from workhorse.supervisor.children import Assignment
 from workhorse.supervisor.main_loop import MainLoop
 from workhorse.supervisor.plan import LastStart, Question, RunOptions, program_for

@@ -1,8 +1,10 @@
 """A worker in a thread, so that the main thread is free to answer signals."""
 
+import contextlib
 import errno
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -33,6 +35,7 @@ class WorkerThread:
         worker.on_poll = self._pulse
 
     def start(self, *, drain: bool) -> None:
+        _pin_import_path()
         leftovers.set_imports_aside()
         threading.Thread(target=self._run, args=(drain,), name="workhorse-worker", daemon=True).start()
 
@@ -81,3 +84,11 @@ def _has_a_free_descriptor() -> bool:
     except OSError as error:
         return error.errno != errno.EMFILE
     return True
+
+
+def _pin_import_path() -> None:
+    """Makes the entries of `sys.path` absolute, since a job may change the folder."""
+    with contextlib.suppress(FileNotFoundError):  # The folder is deleted, and nothing can be imported from it.
+        for index, entry in enumerate(sys.path):
+            if isinstance(entry, str) and not os.path.isabs(entry) and (not entry or os.path.exists(entry)):
+                sys.path[index] = os.path.abspath(entry)

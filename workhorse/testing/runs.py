@@ -59,13 +59,14 @@ class Runs:
 
         `limit` bounds the attempts beyond one for each job that waits at the start.
         """
-        job_logs.install()
         store, left = self._context.store, math.inf if within is None else round(within * SECOND)
         allowed = limit + store.read(job_queries.count, JobFilter(states=("waiting",)), None)
         while True:
             if claim := portal.blocking(self._claim):
                 self._check(claim, performer, limit if (allowed := allowed - 1) < 0 else None)
-                yield self._perform(performer, claim)
+                with job_logs.kept():
+                    attempt = self._perform(performer, claim)
+                yield attempt
                 continue
             pause = self._until_next_timer()
             if pause is None or (pause and not left):

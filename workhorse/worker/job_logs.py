@@ -1,13 +1,16 @@
 """Keeps each logging record with the job that made it."""
 
+from contextlib import AbstractContextManager
+
+from workhorse.host import log_tap
 from workhorse.model.text import storable
-from workhorse.worker import log_tap
 from workhorse.worker.attempt import running
 from workhorse.worker.log_records import LONGEST_MESSAGE, message_of, traceback_of, whole_second
 
 
-def install() -> None:
-    log_tap.add_reader(__name__, keep)
+def kept() -> AbstractContextManager[None]:
+    """Keeps the records for as long as the block lasts."""
+    return log_tap.reading(keep)
 
 
 def keep(passage: log_tap.Passage) -> None:

@@ -6,13 +6,13 @@ import time
 from collections.abc import Sequence
 
 from workhorse.db.database import Contention
+from workhorse.host import log_tap
 from workhorse.model.errors import CommandFailed, DatabaseError, JobCancelled
 from workhorse.model.schedules import COMMAND_PREFIX
 from workhorse.model.states import CANCELLED, FAILED, SNOOZED, SUCCEEDED, WAITS_AGAIN
 from workhorse.store.jobs.finish import REFUSED, RETRYING, Verdicts
 from workhorse.store.workers.losses import error_of
 from workhorse.store.workers.recovery import Recovered
-from workhorse.worker import log_tap
 from workhorse.worker.attempt import Attempt
 from workhorse.worker.callbacks import Callbacks
 from workhorse.worker.dispatching import Dispatching

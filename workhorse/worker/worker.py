@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -323,9 +322,8 @@ class Worker:
 
     def _live(self, until_idle: bool) -> None:
         try:
-            job_logs.install()
-            _pin_import_path()
-            self._lifespan.run(partial(self._boot_and_work, until_idle))
+            with job_logs.kept():
+                self._lifespan.run(partial(self._boot_and_work, until_idle))
         except BaseException as error:
             self._crash = error
             self.stopping.set()
@@ -348,11 +346,3 @@ class Worker:
             for job in self.running_jobs:  # Nobody is left to write their results, so another worker will retry them.
                 job.stopper.stop(ClaimLost("its worker crashed"))
             raise
-
-
-def _pin_import_path() -> None:
-    """Make the entries of `sys.path` absolute, since a job may change the folder."""
-    with contextlib.suppress(FileNotFoundError):  # The folder is deleted, and nothing can be imported from it.
-        for index, entry in enumerate(sys.path):
-            if isinstance(entry, str) and not os.path.isabs(entry) and (not entry or os.path.exists(entry)):
-                sys.path[index] = os.path.abspath(entry)

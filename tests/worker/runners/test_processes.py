@@ -253,6 +253,14 @@ def test_a_script_works_or_says_why_not(project, top, main, expected):
     assert expected in python(project, "script.py")
 
 
+def test_a_process_finds_an_app_that_no_module_has_a_name_for(project):
+    code = SCRIPT.replace("app = ", "apps = {}\napps[1] = ").replace("@app.", "@apps[1].")
+    project.write("shop.py", code)
+    project.write("main.py", "import shop\nshop.work.enqueue()\nshop.apps[1].worker().drain()")
+    process = project.start("main.py", program="python")
+    assert process.wait(60) == 0 and "version 1" in process.output()
+
+
 def test_a_job_waits_for_a_new_worker_once_the_code_has_changed(project):
     deploy = "open(__file__, 'a').write('# 2')"
     project.write(

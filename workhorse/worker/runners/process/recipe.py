@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
+from workhorse.host import log_tap
 from workhorse.model.homes import SCRIPT_IN_CHILD
 from workhorse.model.registry import Registry
-from workhorse.worker import log_tap
 from workhorse.worker.context import Context
 
 HOOKS = ("on_enqueue", "around_job", "around_worker")
@@ -29,7 +29,7 @@ class Recipe(msgspec.Struct):
     argv: list[str]
     modules: list[Module]
     needs_script: bool  # Whether the worker's `__main__` declares one of the jobs.
-    application: str | None
+    apps: list[str]  # As module:attribute, the places that may hold the application, or else one of its jobs.
     jobs: list[str]
     hooks: dict[str, list[str]]
     database: str  # It holds the password.
@@ -44,12 +44,13 @@ class Recipe(msgspec.Struct):
         homes = {name: job.home for name, job in registry.jobs.items() if job.home}
         if also:
             homes[also] = str(getattr(registry.jobs[also].target, "__module__", ""))
+        modules = _modules(context.registry, set(homes.values()))
         return cls(
             [entry for entry in sys.path if isinstance(entry, str)],
             sys.argv,
-            _modules(context.registry, set(homes.values())),
+            modules,
             "__main__" in homes.values(),
-            registry.name,
+            _places_of_app(context.registry, modules),
             list(homes),
             {kind: [hook_name(hook) for hook in getattr(registry, kind)] for kind in HOOKS},
             context.store.url.render_as_string(hide_password=False),
@@ -77,6 +78,18 @@ def _modules(registry: Registry, homes: set[str]) -> list[Module]:
             if name in wanted or (names.get("__file__") and any(_is_app(one, registry) for one in names.values())):
                 found.append(Module(name, names.get("__file__"), names.get("__package__")))
     return found
+
+
+def _places_of_app(registry: Registry, modules: list[Module]) -> list[str]:
+    """There are several, since a name that the program has set while it ran is missing in the child."""
+    variables = [
+        f"{module.name}:{name}"
+        for module in modules
+        for name, value in vars(sys.modules[module.name]).copy().items()
+        if _is_app(value, registry)
+    ]
+    jobs = registry.snapshot().jobs.values()
+    return variables + [f"{job.home}:{getattr(job.target, '__qualname__', '')}" for job in jobs if job.home]
 
 
 def _is_app(value: Any, registry: Registry) -> bool:

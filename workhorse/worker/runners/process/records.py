@@ -8,10 +8,10 @@ import contextlib
 import logging
 from typing import Any
 
+from workhorse.host.log_tap import Passage
 from workhorse.worker import job_logs
 from workhorse.worker.attempt import Attempt, running
 from workhorse.worker.log_records import message_of, traceback_of
-from workhorse.worker.log_tap import Passage
 
 
 def describe(passage: Passage) -> dict[str, Any]:

@@ -13,10 +13,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from workhorse.host import log_tap
 from workhorse.model.attempts import Claim, Outcome
 from workhorse.model.errors import ClaimLost, JobCancelled, JobTimeout, WorkhorseError
 from workhorse.notifiers.base import Notifier
-from workhorse.worker import leftovers, log_tap
+from workhorse.worker import leftovers
 from workhorse.worker.attempt import Attempt, running
 from workhorse.worker.callbacks import Callbacks
 from workhorse.worker.context import Context
@@ -59,7 +60,7 @@ class Server(Notifier):
         self._coroutines = CoroutineRunner(self._ended.put, leftovers.Collector())
         context.callbacks = _WorkersCallbacks(context, self)
         leftovers.watch_pools(running)
-        log_tap.add_reader(__name__, self._send_record)
+        log_tap.add_reader(self._send_record)
         if logging.lastResort:  # The worker may have a handler for the record.
             logging.lastResort.addFilter(lambda _: self._attempt is None or os.getpid() != self._pid)
         Lifespan(context, lambda: self._claims.put(None)).run(lambda: self._work(jobs))

@@ -1,4 +1,7 @@
-"""Output that drops what cannot be written: a full disk or a closed pipe must not harm a job."""
+"""Output that drops what cannot be written: a full disk or a closed pipe must not harm a job.
+
+Python's `sys.stdout` and `sys.stderr` raise on such errors, so Workhorse replaces them in processes of its own.
+"""
 
 import os
 import sys
