@@ -254,6 +254,7 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     release: str | None = None
     abandoned: tuple[int, ...] = ()  # The jobs that were taken from it, and whose threads still run.
     notifier_error: str | None = None  # Why its notifier does not work.
+    is_extra: bool = False  # Its supervisor has added it because of the load.
     overrunning: tuple[int, ...] = ()  # The jobs that go on long after their timeout or cancel.
 
     @property
@@ -265,11 +266,14 @@ class WorkerInfo(msgspec.Struct, frozen=True):
         return self.state in ("running", "draining")
 
     def replaces(self, other: "WorkerInfo") -> bool:
-        """Returns whether the other is dead, and this one has started in its place."""
+        """Returns whether the other is dead, and this one has started in its place. Any will do for an extra one."""
+        if other.state != "dead" or self.host != other.host or self.id == other.id or self.state == "boot_failed":
+            return False
+        if other.is_extra:
+            return self.alive
         # A worker that ran by itself has no slot, but its successor after a soft restart has.
         is_alike = self.slot == other.slot if other.slot else self.queues == other.queues
-        has_its_place = is_alike and self.host == other.host and self.id != other.id and self.state != "boot_failed"
-        return other.state == "dead" and has_its_place and self.started_at > other.heartbeat_at
+        return is_alike and self.started_at > other.heartbeat_at
 
     def can_run(self, name: str, queue: str | None) -> bool:
         return self.state == "running" and name in self.job_names and self.queues.includes(queue)

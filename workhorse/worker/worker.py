@@ -295,6 +295,8 @@ class Worker:
         profile = msgspec.structs.replace(self._profile, abandoned=poller.abandoned(), unfit_lanes=unfit)
         profile = msgspec.structs.replace(profile, notifier_error=self._context.hub.why_down)
         profile = msgspec.structs.replace(profile, given_up=self._overruns.given_up())
+        # Of a supervisor's workers, only the extra ones leave the stored declarations alone.
+        profile = msgspec.structs.replace(profile, is_extra=self._slot is not None and not self._rewrite)
         state = "draining" if self.stopping.is_set() else "running"
         status = {"state": state, "memory_mb": self._health.memory_mb, "error": poller.error}
         try:

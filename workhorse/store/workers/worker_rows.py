@@ -41,6 +41,7 @@ class Profile(msgspec.Struct, frozen=True):
     # The names of the arguments that each job accepts, as JSON. It stays undecoded, since few readers need it.
     parameters: msgspec.Raw = msgspec.Raw(b"{}")
     notifier_error: str | None = None
+    is_extra: bool = False
     # The jobs that it has given up: their ids, claim numbers, and what they fail with once it is gone.
     given_up: tuple[tuple[int, int, Failure], ...] = ()
     death: Death | None = None  # Its supervisor adds this.
