@@ -13,8 +13,6 @@ import sys
 import threading
 from typing import Any
 
-import workhorse
-
 
 class Line:
     """One end of a line. Any thread may send, and one at a time may receive."""
@@ -101,6 +99,6 @@ def _ready(descriptors: list[int], event: int, within_ms: int) -> set[int]:
 
 def python_running(module: str) -> list[str]:
     """Returns the command that calls `main` in a module of ours, even if Workhorse is not installed."""
-    home = os.path.dirname(os.path.dirname(os.path.abspath(workhorse.__file__)))
+    home = os.path.abspath(__file__).rpartition(f"{os.sep}workhorse{os.sep}")[0]
     code = f"import sys; sys.path.append({home!a}); from {module} import main; main()"
     return [sys.executable, "-P", *["-O"] * sys.flags.optimize, "-c", code]
