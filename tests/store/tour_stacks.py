@@ -1,5 +1,6 @@
 """The tour's part for stacks, reruns and replaced workers."""
 
+from workhorse.model.deaths import Death
 from workhorse.model.stacks import Sample
 from workhorse.store.workers import replacing, stacks, worker_rows
 from workhorse.store.workers.stack_rows import StackRows
@@ -22,5 +23,6 @@ def take(app, store):
     me = worker_rows.Identity("elsewhere", 2, "worker.1", 3_600, worker_rows.Profile(revision=1))
     me.id = store.write(lambda conn: worker_rows.register(conn, me, has_lock=False))
     app.workers.replace(me.id)
-    assert app.workers.to_replace("elsewhere") and app.workers.confirm_replaced(me.id)
+    assert app.workers.to_replace("elsewhere") and not app.workers.overdue_jobs(me.id)
+    assert app.workers.confirm_death(me.id, me.pid, Death("died"))
     assert not store.read(replacing.confirmed)

@@ -7,6 +7,7 @@ import time
 
 from workhorse.db.connection import Connection
 from workhorse.db.database import Contention
+from workhorse.model.deaths import Death
 from workhorse.model.errors import NotFound, Refused
 from workhorse.model.records import WorkerInfo
 from workhorse.model.values import as_id
@@ -77,9 +78,17 @@ class Workers(Operations):
         """For a supervisor: the workers on its host that an operator wants replaced."""
         return self._store.read(replacing.requests, host)
 
-    def confirm_replaced(self, id: int) -> bool:
+    def overdue_jobs(self, id: int) -> set[int]:
+        """For a supervisor: the jobs of a worker that should have stopped by now."""
+        return self._store.read(replacing.overdue_jobs, id)
+
+    def note_death(self, id: int, pid: int, death: Death) -> None:
+        """For a supervisor that is about to kill the worker, which may hold SQLite's write lock."""
+        self._store.write(replacing.note_death, id, pid, death, patience=0.2)
+
+    def confirm_death(self, id: int, pid: int, death: Death) -> bool:
         """For a supervisor that saw the worker end. Returns False if it must say so again later."""
-        return self._store.write(replacing.confirm, id)
+        return self._store.write(replacing.confirm, id, pid, death)
 
     def report_boot_failure(self, slot: str, error: str, pid: int | None = None) -> None:
         """It is a problem until a worker registers for that slot on this host."""

@@ -13,6 +13,7 @@ import msgspec
 from workhorse.app import Workhorse
 from workhorse.config import Config
 from workhorse.model import settings_files
+from workhorse.model.deaths import Death
 from workhorse.model.errors import WorkhorseError
 from workhorse.store.jobs.survey import Surveyor
 from workhorse.supervisor.children import Answer, Ask
@@ -47,10 +48,17 @@ class Answers:
     def boot_failure(self, seat: str, reason: str, pid: int | None) -> None:
         self._app().workers.report_boot_failure(seat, reason, pid)
 
-    def replacements(self, ended: list[int]) -> tuple[list[int], list[Any]]:
-        """Marks these workers as dead. Returns those that could be marked, and the requests that are open."""
-        workers = self._app().workers
-        return list(filter(workers.confirm_replaced, ended)), workers.to_replace(socket.gethostname())
+    def replacements(self) -> list[Any]:
+        return self._app().workers.to_replace(socket.gethostname())
+
+    def overdue_jobs(self, worker_id: int) -> list[int]:
+        return sorted(self._app().workers.overdue_jobs(worker_id))
+
+    def note_death(self, worker_id: int, pid: int, death: object) -> None:
+        self._app().workers.note_death(worker_id, pid, msgspec.convert(death, Death))
+
+    def confirm_death(self, worker_id: int, pid: int, death: object) -> bool:
+        return self._app().workers.confirm_death(worker_id, pid, msgspec.convert(death, Death))
 
 
 class AnswersOfFirstWorker(Answers):

@@ -18,8 +18,10 @@ from typing import Any
 
 import msgspec
 
+from workhorse.model.deaths import Death
 from workhorse.supervisor.main_loop import SIGNALS, MainLoop
 from workhorse.supervisor.relay import Relay
+from workhorse.worker.crash_record import CrashRecord
 from workhorse.worker.programs import sweep
 from workhorse.worker.programs.guard import GRACE
 from workhorse.worker.programs.line import Line, readable
@@ -73,6 +75,7 @@ class Assignment(msgspec.Struct, frozen=True):
     log: dict[str, Any]
     relays: list[tuple[int, int]] = []  # The worker inherits these descriptors, and relays if the supervisor is gone.
     reload: bool = False
+    crash_record: int | None = None  # The worker inherits this descriptor too.
     may_grow: bool = False  # Whether it will be asked if extra workers should join it.
     is_extra: bool = False
 
@@ -95,6 +98,8 @@ Order = Begin | Ask
 class Booted(msgspec.Struct, frozen=True, tag=True):
     """The worker has loaded the application and registered, so its predecessor may stop claiming."""
 
+    worker_id: int = 0
+
 
 class Ready(msgspec.Struct, frozen=True, tag=True):
     """The worker has polled for the first time."""
@@ -116,6 +121,13 @@ class Retiring(msgspec.Struct, frozen=True, tag=True):
     """The worker claims no more, so its successor may start."""
 
 
+class Overrun(msgspec.Struct, frozen=True, tag=True):
+    """The worker has given up jobs that do not stop. Once it `is_leaving`, nothing else keeps it."""
+
+    jobs: list[int]
+    is_leaving: bool
+
+
 class BootFailed(msgspec.Struct, frozen=True, tag=True):
     reason: str
 
@@ -126,7 +138,7 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
     error: str | None = None
 
 
-News = Booted | Ready | Polled | Retiring | BootFailed | Answer
+News = Booted | Ready | Polled | Retiring | Overrun | BootFailed | Answer
 Hear = Callable[["Child", News | None], None]
 
 
@@ -137,13 +149,19 @@ class Child:
         self.seat = seat
         self.started_at = self.heard_at = time.monotonic()
         self.retired_at = math.inf
-        self.has_booted = self.is_replaced = False
+        self.has_booted = self.is_replaced = self.is_killed = False
         self.ready: Ready | None = None
         self.error: str | None = None
         self.kill_at: float | None = None
+        self.worker_id = 0  # That of its row, once it has one.
+        self.given_up: list[int] = []
+        self.death: Death | None = None  # It is set if it ends because of jobs that do not stop.
+        self.record = CrashRecord.create()
+        assignment = msgspec.structs.replace(assignment, crash_record=self.record.descriptor)
         self._answers: dict[int, SimpleQueue[Answer]] = {}
-        relays = [descriptor for ends in assignment.relays for descriptor in ends]
-        self.process, self._line = program.start_with_line("work", seat, pass_fds=relays)
+        passed = [descriptor for ends in assignment.relays for descriptor in ends]
+        passed += [] if assignment.crash_record is None else [assignment.crash_record]
+        self.process, self._line = program.start_with_line("work", seat, pass_fds=passed)
         self.pid = self.process.pid
         try:
             threading.Thread(target=self._listen, args=(assignment, loop, hear), daemon=True).start()

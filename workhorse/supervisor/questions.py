@@ -46,9 +46,10 @@ class Questions:
     def learn_url(self, url: str) -> None:
         self._url = self._url or url
 
-    def ask(self, question: str, *arguments: object) -> Any:
+    def ask(self, question: str, *arguments: object, besides: Child | None = None) -> Any:
+        """`besides` is a worker that is known to be stalled."""
         for worker in reversed(self._workers()):
-            if worker.ready and not worker.is_silent:
+            if worker.ready and not worker.is_silent and worker is not besides:
                 with contextlib.suppress(_NoAnswer):
                     return self.ask_worker(worker, question, *arguments)
         with self._one_at_a_time:

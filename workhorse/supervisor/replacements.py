@@ -26,7 +26,6 @@ class Replacements:
 
     def __init__(self, questions: Questions, loop: MainLoop) -> None:
         self._questions, self._loop = questions, loop
-        self._replaced: dict[Child, int] = {}  # Each has the id of its row, until that is marked as dead.
         self._thread: threading.Thread | None = None
         self._look_at = 0.0
 
@@ -40,31 +39,27 @@ class Replacements:
             for child in children
             if now - child.retired_at > _USUAL_EXIT or child.is_silent or _is_asked_by_file(child)
         ]
-        if not (suspects or self._replaced):
+        if not suspects:
             return
-        ended = {child: id for child, id in self._replaced.items() if child not in children}
-        self._thread = threading.Thread(target=self._read, args=(suspects, ended), daemon=True)
+        self._thread = threading.Thread(target=self._read, args=(suspects,), daemon=True)
         with contextlib.suppress(RuntimeError):  # The system may grant no more threads.
             self._thread.start()
 
-    def _read(self, suspects: list[Child], ended: dict[Child, int]) -> None:
+    def _read(self, suspects: list[Child]) -> None:
         try:
-            confirmed, requests = self._questions.ask("replacements", list(ended.values()))
+            requests = self._questions.ask("replacements")
         except WorkhorseError as error:
             log.debug("cannot read which workers to replace: %s", error)
             return
-        for child, id in ended.items():
-            if id in confirmed:
-                self._loop.call_soon(partial(self._replaced.pop, child, None))
         for worker_id, seat, pid, is_stuck in requests:
             for child in suspects:
                 if (child.seat, child.pid) == (seat, pid):
                     self._loop.call_soon(partial(self._set_deadline, child, worker_id, is_stuck))
 
     def _set_deadline(self, child: Child, worker_id: int, is_stuck: bool) -> None:
-        if child not in self._replaced:
+        if not child.is_replaced:
             log.warning("%s: pid %s is replaced, as an operator has asked", child.seat, child.pid)
-        self._replaced[child], child.is_replaced = worker_id, True
+        child.worker_id, child.is_replaced = worker_id, True
         timeout = child.ready.shutdown_timeout if child.ready else None
         grace = 0.0 if is_stuck else GRACE if timeout is None else min(timeout, GRACE)
         child.kill_at = min(time.monotonic() + grace, child.kill_at or float("inf"))

@@ -6,6 +6,7 @@ A seat, such as "mail.2", outlasts the workers that fill it one after another. U
 import contextlib
 import itertools
 import logging
+import math
 import os
 import signal
 import sys
@@ -15,15 +16,18 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from workhorse.model.deaths import Death
 from workhorse.model.errors import Refused, WorkhorseError
 from workhorse.model.times import brief
-from workhorse.supervisor.children import Assignment, Booted, BootFailed, Child, News, Polled, Ready, Retiring
+from workhorse.supervisor.children import Assignment, Booted, BootFailed, Child, News, Overrun, Polled, Ready, Retiring
+from workhorse.supervisor.deaths import Deaths
 from workhorse.supervisor.growth import LOOK_EVERY, Growth
 from workhorse.supervisor.handover import Handover
 from workhorse.supervisor.main_loop import REOPEN_LOG, SOFT_RESTART, STOP, MainLoop
 from workhorse.supervisor.plan import Plan
 from workhorse.supervisor.questions import Questions
 from workhorse.supervisor.replacements import Replacements
+from workhorse.supervisor.stalls import Stalls
 from workhorse.supervisor.state_folder import ProcessState, ProcessStatus, Roster
 from workhorse.supervisor.state_lock import StateLock
 from workhorse.worker.programs.guard import GRACE
@@ -87,6 +91,7 @@ class Supervisor:
         self._handover = Handover()
         self._replacements = Replacements(self.questions, loop)
         self._growth = Growth(self.questions, loop, self._resize)
+        self._deaths, self._stalls = Deaths(self.questions), Stalls(self.questions)
         self._was_clean, self._has_stopped = True, False
 
     def run(self) -> bool:
@@ -103,12 +108,15 @@ class Supervisor:
             self._collect_orphans()
             self._replacements.look(self._children)
             self.questions.dismiss_idle_deputy()
+            self._stalls.look(self._children)
+            self._deaths.look()
             self._kill_overdue()
             is_growing = self._look_at_load()
             self._publish()
             waits = (seat.start_at - time.monotonic() for seat in self._seats.values() if not seat.child)
             loop.step(min(waits, default=LOOK_EVERY if is_growing else 1))
         log.info("supervisor stopped")
+        self._deaths.wait_for_reports()
         self.questions.close()
         return self._was_clean
 
@@ -175,7 +183,7 @@ class Supervisor:
     def _kill_overdue(self) -> None:
         for child in self._children:
             if child.kill_at is not None and time.monotonic() >= child.kill_at:
-                child.kill_at = None
+                child.kill_at, child.is_killed = None, True
                 if child.ready or self._loop.is_stopping:
                     log.error("%s: pid %s does not stop, and is killed", child.seat, child.pid)
                 else:
@@ -190,6 +198,7 @@ class Supervisor:
             self._handover.forget(child)
         match news:
             case Booted():
+                child.worker_id = news.worker_id
                 self._booted(child)
             case Ready():
                 log.debug("%s: pid %s is ready", child.seat, child.pid)
@@ -209,6 +218,11 @@ class Supervisor:
             case Retiring() if seat:
                 log.info("%s: pid %s retires, and is replaced", child.seat, child.pid)
                 self._vacate(seat)
+            case Overrun():
+                child.given_up = news.jobs
+                if news.is_leaving:  # Its hooks or its exit may wait for those very jobs.
+                    child.death = Death("was ended for a job that did not stop", overdue=tuple(news.jobs))
+                    child.kill_at = min(child.heard_at + GRACE, child.kill_at or math.inf)
             case BootFailed():
                 child.error = news.reason
             case None:
@@ -219,8 +233,11 @@ class Supervisor:
         if self.state_lock:
             with contextlib.suppress(OSError):
                 self.state_lock.state.worker_lock(child.seat, child.pid).unlink()
+        self._deaths.report(child)
         has_failed = child.process.returncode != 0
-        if seat is None or self._loop.is_stopping or (seat.assignment.drain and not has_failed):
+        if child.death and self._assignment.drain and not self._loop.is_stopping:
+            self._drain_again()
+        elif seat is None or self._loop.is_stopping or (seat.assignment.drain and not has_failed):
             level = logging.WARNING if has_failed else logging.DEBUG
             log.log(level, "%s: pid %s: %s", child.seat, child.pid, child.ending())
             self._was_clean &= not (has_failed and self._loop.is_stopping)
@@ -244,6 +261,13 @@ class Supervisor:
         else:
             log.warning("%s: cannot boot: %s; the other workers go on", seat.name, reason)
             self._growth.hold_off()
+
+    def _drain_again(self) -> None:
+        """Starts fresh workers, since the others may have found nothing due while a hung job held up its queue."""
+        for seat in self._seats.values():
+            if seat.child:
+                seat.child.send(SOFT_RESTART)
+        self._seats = self._planned_seats()
 
     def _boot_failed(self, seat: _Seat, reason: str, pid: int | None) -> None:
         if seat.assignment.is_extra:

@@ -12,11 +12,12 @@ from workhorse.model.errors import WorkhorseError
 from workhorse.model.text import MAX_SUMMARY, storable, without_passwords
 from workhorse.supervisor import logs, reload, state_folder
 from workhorse.supervisor.answers import Answers, AnswersOfFirstWorker
-from workhorse.supervisor.children import Booted, BootFailed, Parent, Polled, Ready, Retiring
+from workhorse.supervisor.children import Booted, BootFailed, Overrun, Parent, Polled, Ready, Retiring
 from workhorse.supervisor.main_loop import MainLoop
 from workhorse.supervisor.state_folder import StateFolder
 from workhorse.supervisor.worker_thread import WorkerThread
 from workhorse.worker.attempt import running
+from workhorse.worker.crash_record import CrashRecord
 from workhorse.worker.green import refusing_green_threads
 from workhorse.worker.programs.keeper import Keeper
 
@@ -32,6 +33,7 @@ class SupervisedWorker:
         forks.keep_from_children(descriptor)
         self._assignment = assignment = self._parent.assignment
         self._state = StateFolder(Path(assignment.state_dir)) if assignment.state_dir else None
+        self._record = CrashRecord(assignment.crash_record)
         self._is_retiring = self._has_polled = False
 
     def work(self, find_config: Callable[[], Config]) -> bool:
@@ -47,6 +49,8 @@ class SupervisedWorker:
         except (WorkhorseError, OSError) as error:
             self._parent.tell(BootFailed(without_passwords(storable(str(error), MAX_SUMMARY))))
             return False
+        finally:
+            self._record.note_orderly_end()
 
     def _run(self, app: Workhorse, config: Config) -> bool:
         assignment, loop = self._assignment, self._loop
@@ -66,6 +70,8 @@ class SupervisedWorker:
         )
         loop.on_stop, loop.on_soft_restart, worker.on_retire = self._stop, self._retire, lambda reason: self._retire()
         worker.on_boot = self._take_over
+        worker.on_overrun = lambda jobs, is_leaving: self._parent.tell(Overrun(jobs, is_leaving))
+        worker.use_crash_record(self._record)
         loop.answer_waiting()
         if self._is_retiring:  # A soft restart came during the import: this code is old, and must declare nothing.
             return True
@@ -76,7 +82,7 @@ class SupervisedWorker:
         """Starts the keeper, and waits until the old worker claims no more. That one may hang, so the wait is brief."""
         worker = self._thread.worker
         Keeper(worker.presence, worker.settings.dead_after, self._parent.line.fileno()).start()
-        self._parent.tell(Booted())
+        self._parent.tell(Booted(worker.id))
         self._parent.may_begin.wait(min(_WAIT_FOR_HANDOVER, worker.settings.dead_after / 4))
 
     def _pulse(self) -> None:

@@ -14,10 +14,10 @@ import time
 from collections.abc import Callable
 
 from workhorse.db.dialects import lock_waits
+from workhorse.db.other_connections import end_transaction
 from workhorse.model.attempts import Failure
 from workhorse.model.errors import ClaimLost
 from workhorse.model.stacks import Sample
-from workhorse.transactions.other_connections import end_transaction
 from workhorse.worker.attempt import Attempt
 from workhorse.worker.context import Context
 from workhorse.worker.frames import Snapshot

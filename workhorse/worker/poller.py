@@ -130,6 +130,8 @@ class Poller:
             claim = attempt.claim
             del self.running[claim.id, claim.number]
             has_run_ended |= claim.occurrence is not None
+        if reply.has_polled:  # Before a job can crash it, a supervisor must hear that the worker has booted well.
+            self._on_poll()
         self._start(reply.claims)
         self._reporter.ended(finished, reply.verdicts)
         self._reporter.expired(reply.expired)
@@ -141,7 +143,6 @@ class Poller:
         self._state = State.IDLE if reply.is_idle else State.BACKLOG if reply.may_have_more else State.CAUGHT_UP
         if reply.has_polled:
             self._poll_at = now + self._context.settings.polling_interval
-            self._on_poll()
         self._poll_at = min(self._poll_at, now + reply.poll_in)
         if reply.left_ready:
             self._announcing.due_at = min(self._announcing.due_at, self._announced_at + _ANNOUNCE_EVERY)

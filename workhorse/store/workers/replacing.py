@@ -1,20 +1,26 @@
-"""An operator asks for a worker to be replaced, its supervisor kills it, and the other workers recover its jobs."""
+"""A worker is replaced: its supervisor sees it end, or kills it, and the other workers recover its jobs at once.
+
+An operator may ask for that. It also happens after a crash, and for a job that does not stop.
+"""
 
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 from sqlalchemy import select, update
 
 from workhorse.db.connection import Connection
 from workhorse.db.dialects.base import Dialect
+from workhorse.model.deaths import Death
 from workhorse.model.records import WorkerInfo
 from workhorse.model.stacks import ABANDONED
-from workhorse.model.states import HELD
+from workhorse.model.states import HELD, STARTED
 from workhorse.store import rows
+from workhorse.store.jobs import history
 from workhorse.store.jobs.expressions import indexed_phase, job
-from workhorse.store.schema import const, workers
+from workhorse.store.schema import by_phase, const, workers
 from workhorse.store.workers import stacks, worker_rows
 
 worker = workers.c
@@ -67,13 +73,31 @@ def requests(conn: Connection, host: str) -> list[Request]:
     return found
 
 
-def confirm(conn: Connection, worker_id: int) -> bool:
+def overdue_jobs(conn: Connection, worker_id: int) -> set[int]:
+    """Returns those of the worker's jobs that are past their timeout, or were cancelled."""
+    held = conn.sql.using(select(job.id, job.claim, job.timeout, conn.sql.now - job.started_at), by_phase)
+    found = conn.execute(held.where(indexed_phase(STARTED), job.sort_key == worker_id)).all()
+    cancelled = history.cancel_requests(conn, [id for id, *_ in found])
+    return {id for id, claim, timeout, age in found if (id, claim) in cancelled or (timeout and age > timeout)}
+
+
+def note_death(conn: Connection, worker_id: int, pid: int, death: Death) -> Any:
+    """Adds to a worker's row how it ends, for the worker that takes its jobs back. Returns the row, if there is one."""
+    row = conn.execute(select(workers).where(worker.id == worker_id, worker.pid == pid)).first()
+    if row:
+        profile = msgspec.json.encode(msgspec.structs.replace(worker_rows.profile_of(row.profile), death=death))
+        conn.execute(update(workers).where(worker.id == worker_id).values(profile=profile.decode()))
+    return row
+
+
+def confirm(conn: Connection, worker_id: int, pid: int, death: Death) -> bool:
     """Marks a worker as dead, on the word of the supervisor that saw it end.
 
     Returns False while its presence lock is held: a command of its may still be on its way out.
     """
-    row = conn.execute(select(worker.has_lock, worker.token).where(worker.id == worker_id)).first()
-    if row and row.has_lock and conn.sql.is_present(conn, row.token):
+    if not (row := note_death(conn, worker_id, pid, death)):
+        return True
+    if row.has_lock and conn.sql.is_present(conn, row.token):
         return False
     ask(conn, worker_id)
     conn.execute(update(workers).where(worker.id == worker_id).values(state="dead"))
