@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.waiting import wait_for_state
 from workhorse import InvalidInput, JobFilter, NotFound, Refused
+from workhorse.store.jobs import job_actions
 
 
 @pytest.fixture
@@ -99,3 +100,19 @@ def test_a_bulk_reset_leaves_running_and_succeeded_jobs_and_taken_keys(app, work
         assert [app.jobs.count(state=state) for state in ("succeeded", "started", "waiting")] == [1, 1, 1]
         release.set()
     assert result[:2] == (1, 1) and "unique key" in result.first_refusal
+
+
+@pytest.mark.databases("mariadb", "postgres")
+@pytest.mark.parametrize("verb", ["rerun", "reset", "cancel", "delete"])
+def test_a_job_that_another_operator_deletes_meanwhile_is_not_found(app, work, monkeypatch, verb):
+    job = work.enqueue()
+
+    def lock_after_the_other(conn, ids):
+        monkeypatch.undo()
+        app.jobs.delete(job.id)
+        return job_actions.lock(conn, ids)
+
+    monkeypatch.setattr(job_actions, "lock", lock_after_the_other)
+    with pytest.raises(NotFound, match="just been deleted"):
+        getattr(app.jobs, verb)(job.id)
+    assert [one.action for one in app.reports.actions()] == ["delete"]

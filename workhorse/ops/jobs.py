@@ -213,7 +213,9 @@ class Jobs(Operations):
 
 
 def _lock_as_shown(conn: Connection, shown: Any) -> list[job_actions.Target]:
-    targets = job_actions.lock(conn, [getattr(shown, "id", shown)])
+    id = getattr(shown, "id", shown)
+    if not (targets := job_actions.lock(conn, [id])):
+        raise NotFound(f"there is no job {id}: it has just been deleted")
     for target in targets:
         if isinstance(shown, Job) and (shown.state, shown.claim) != (state_of(target.phase), target.claim):
             raise Refused(f"job {shown.id} has changed since it was shown, and is now {state_of(target.phase)}")

@@ -30,10 +30,7 @@ def lock_key(conn: Connection, old: Job) -> None:
 
 def rerun(conn: Connection, id: int, arguments: str, changes: dict[str, Any], actor: str) -> int:
     """Returns the new job's id. The old one is cancelled unless it has succeeded, so that nothing waits for it."""
-    targets = job_actions.lock(conn, [id])
-    if not targets:
-        raise Refused("it has just been deleted")
-    (target,) = targets
+    (target,) = job_actions.lock(conn, [id])
     if target.phase in HELD:
         raise Refused(f"it is {state_of(target.phase)}: cancel it or mark it failed first")
     if target.rerun_as and endings.unfinished(conn, [target.rerun_as]):
