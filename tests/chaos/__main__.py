@@ -69,6 +69,7 @@ def passes(database, seed, options):
     mix = record.mix
     print(f"  {len(mix.receipts):,} mixed enqueues, {len(mix.batches):,} batches and {len(mix.runs):,} runs")
     print(f"  operators' verbs that had an effect: {listed(+mix.effects)}")
+    print(f"  workers in each slot: {', '.join(str(len(pids)) for pids in record.workers)}")
     print(f"  {circumstances}")
     for guarantee, findings in broken.items():
         print(f"  BROKEN: {guarantee} ({len(findings):,})", *findings[:_SHOWN], sep="\n    ")

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from sqlalchemy.exc import DBAPIError
 
+from tests.chaos import crew
 from tests.chaos.application import COMMAND, DEAD_AFTER, SCHEDULES
 from tests.chaos.mix.jobs import NAMES as MIXED_NAMES
 from tests.chaos.mix.record import Act
@@ -20,7 +21,7 @@ from tests.support.waiting import wait_until
 from workhorse import DatabaseError, NotFound, Refused
 
 EVERYWHERE = {"kill": 7, "stop": 8, "reset": 9, "stop_and_reset": 4, "pause_queue": 6, "pause_schedule": 2}
-EVERYWHERE |= {"pause_name": 2, "narrow_queue": 2}
+EVERYWHERE |= {"pause_name": 2, "narrow_queue": 2, "kill_supervisor": 3, "kill_host": 2, "soft_restart": 2}
 ON_A_SERVER = {**EVERYWHERE, "cut": 5, "cut_at_commit": 10, "cut_off": 4, "restart_database": 1}
 # A file has no connection to cut and no server to restart. These come closest.
 ON_SQLITE = {**EVERYWHERE, "hold_write_lock": 2, "kill_all": 1}
@@ -43,24 +44,35 @@ def despite_outages(call, *args, **kwargs):
 class Faults:
     """Notes in `record` what the checker may accept as an excuse."""
 
-    def __init__(self, app, server, crew, record):
-        self._app, self._server, self._crew, self._record = app, server, crew, record
+    def __init__(self, app, server, members, record):
+        self._app, self._server, self._crew, self._record = app, server, members, record
         self._turns = defaultdict(threading.Lock)  # Two faults on one thing would undo each other.
 
     def kill(self, dice):
-        self._working_member(dice).replace()
+        member, process = self._any_worker(dice)
+        member.kill_worker(process)
+
+    def kill_supervisor(self, dice):
+        """Its workers must stop as on TERM, and so lose no attempt."""
+        self._any_worker(dice)[0].replace(workers_too=False)
+
+    def kill_host(self, dice):
+        self._any_worker(dice)[0].replace(workers_too=True)
 
     def kill_all(self, dice):
         for member in self._crew:
-            member.replace()
+            member.replace(workers_too=True)
+
+    def soft_restart(self, dice):
+        return self._any_worker(dice)[0].soft_restart()
 
     def stop(self, dice):
-        with self._stopped(self._working_member(dice).process):
+        with self._stopped(self._any_worker(dice)[1]):
             time.sleep(self._a_while(dice))
 
     def stop_and_reset(self, dice):
         """Its jobs run elsewhere, and then it wakes up and tries to finish them too."""
-        process = self._working_member(dice).process
+        _, process = self._any_worker(dice)
         with ThreadPoolExecutor(1) as background, self._stopped(process):
             resets = background.submit(self._reset_jobs_of, process.pid)
             time.sleep(self._a_while(dice))
@@ -111,20 +123,22 @@ class Faults:
             despite_outages(self._app.schedules.resume, key)
 
     def cut(self, dice):
-        member = self._working_member(dice)
+        member, _ = self._any_worker(dice)
         with self._disconnected([member]):
             member.proxy.cut_all()
 
     def cut_at_commit(self, dice):
         """Before the server gets it, or in place of the reply: a job's commit, or any."""
-        member = self._working_member(dice)
+        member, _ = self._any_worker(dice)
         with self._disconnected([member]):
             sprung = member.proxy.cut_at(b"COMMIT", dice.random() < 0.6, dice.choice([b"ledger", b"workhorse_jobs"]))
-            return sprung.wait(2)
+            sprung.wait(2)
+            member.proxy.disarm()  # A later cut would have no record.
+            return sprung.is_set()
 
     def cut_off(self, dice):
-        member = self._working_member(dice)
-        with member.replacing, self._disconnected([member]):
+        member, _ = self._any_worker(dice)
+        with self._turns[member], self._disconnected([member]):
             member.proxy.refuse()
             time.sleep(self._a_while(dice))
             member.proxy.accept()
@@ -146,10 +160,10 @@ class Faults:
         """Mostly a hiccup, and often long enough to be judged by the others."""
         return DEAD_AFTER * (dice.uniform(1.1, 1.8) if dice.random() < 0.4 else dice.uniform(0.05, 0.5))
 
-    def _working_member(self, dice):
-        """One that has begun a job, if there is one: a fault that hits a booting process proves little."""
-        members = dice.sample(self._crew, len(self._crew))
-        return next((one for one in members if self._record.has_worked(one.process.pid)), members[0])
+    def _any_worker(self, dice):
+        """A member and a worker of it that has begun a job, if any has: a fault that hits a boot proves little."""
+        found = wait_until(lambda: [(one, process) for one in self._crew for process in one.workers()], PATIENCE)
+        return dice.choice([one for one in found if self._record.has_worked(one[1].pid)] or found)
 
     def _running(self):
         return despite_outages(self._app.jobs.list, state="running")
@@ -169,16 +183,15 @@ class Faults:
     def _stopped(self, process):
         with self._turns[process.pid]:
             began = time.monotonic()
-            process.send_signal(signal.SIGSTOP)
+            crew.send(process, signal.SIGSTOP)
             try:
                 yield
             finally:
-                process.send_signal(signal.SIGCONT)
+                crew.send(process, signal.SIGCONT)
                 self._record.stops.append((process.pid, began, time.monotonic()))
 
     @contextlib.contextmanager
     def _disconnected(self, members):
-        began, pids = time.monotonic(), {member.process.pid for member in members}
+        began = time.monotonic()
         yield
-        pids |= {member.process.pid for member in members}
-        self._record.disconnections += [(pid, began, time.monotonic()) for pid in pids]
+        self._record.disconnections += [(pid, began, time.monotonic()) for one in members for pid in one.pids()]

@@ -105,6 +105,7 @@ class Record:
     planned: int = 0
     delayed: set = field(default_factory=set)  # Numbers of the jobs that were not due at once.
     on_this_host: set = field(default_factory=set)  # The workers' pids that other workers can see.
+    workers: list = field(default_factory=list)  # For each slot, the pids of the workers that have begun a job.
     # From the faults
     killed_at: dict = field(default_factory=dict)
     stops: list = field(default_factory=list)  # pid, from, to
@@ -218,4 +219,5 @@ class Record:
 def _is_engine_error(line):
     """An outage is expected. A bug in the engine, or a statement that a unique index had to refuse, is not."""
     is_refusal = "is not available" in line and any(word in line.lower() for word in ("duplicate", "unique", "syntax"))
-    return is_refusal or "failed, and will try again" in line or line.startswith("Exception in thread")
+    is_bug = "failed, and will try again" in line or "crashed, and stops" in line
+    return is_refusal or is_bug or line.startswith("Exception in thread")

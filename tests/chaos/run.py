@@ -33,6 +33,8 @@ SERVERS = {"sqlite": None, **servers.SERVERS}
 _FAULTS_AT_ONCE = 3
 # Of the jobs, these shares have one of the behaviours.
 _SHARE_IN_CALM, _SHARE_IN_CHAOS = 0.25, 0.03
+_DEPLOY_EVERY = 20  # Seconds
+_LEAST_MIXED = 40  # Transactions of mixed jobs, and one more for each 50 other jobs.
 _BACKLOG = 4_000  # The feeding waits here, so that the faults spread over all of the work.
 # One statement, since a job may move from any phase to any other between two.
 _HAS_WORK = select(
@@ -62,7 +64,7 @@ def chaos(database, folder, *, seed, jobs, faults, weights=None):
 
 def without_the_fence(folder):
     """Reset running jobs on workers whose fence is broken, until one has committed twice. Returns the record."""
-    with _started("sqlite", folder, 0, has_faults=True, flags=["--broken-fence"]) as run:
+    with _started("sqlite", folder, 0, has_faults=True, flags=["broken-fence"]) as run:
         run.reset_until_doubled()
         run.finish()
     return run.record
@@ -84,7 +86,7 @@ def _started(database, folder, jobs, *, has_faults, flags=()):
         remote = range(1, crew.SIZE, 2) if has_faults else range(crew.SIZE)
         members = [crew.Member(slot, url, port, folder, flags, is_remote=slot in remote) for slot in range(crew.SIZE)]
         for member in members:
-            stack.callback(member.kill)
+            stack.callback(member.close)
             member.start()
         run = _Run(app, server, members, Record(folder, jobs))
         run.await_crew()
@@ -112,7 +114,7 @@ class _Run:
     def await_crew(self):
         def is_complete():
             running = {worker.pid for worker in self._app.workers.list() if worker.state == "running"}
-            return all(member.process.pid in running for member in self._members)
+            return all(member.pids(member.supervisor) & running for member in self._members)
 
         self._wait(is_complete, "every worker to run")
 
@@ -120,7 +122,8 @@ class _Run:
         """The application meets no fault either, so none of its calls is tried again."""
         is_fed, is_over = threading.Event(), threading.Event()
         clerk = Clerk(self._app, self.record, random.Random(f"clerk {seed}"))
-        with ThreadPoolExecutor(2) as pool:
+        with ThreadPoolExecutor(3) as pool:
+            deploying = pool.submit(self._deploy_until, is_fed, random.Random(f"deploys {seed}"))
             watching, clerking = pool.submit(self._watch_problems, is_over), pool.submit(clerk.work_until, is_fed)
             try:
                 with self.asking(), self.mixing(seed, has_faults=False):
@@ -129,11 +132,21 @@ class _Run:
                     self._await_backlog_below(workload.BATCH)
                 is_fed.set()
                 clerking.result()
+                deploying.result()
                 self.finish()
             finally:
                 is_fed.set()
                 is_over.set()
         watching.result()
+
+    def _deploy_until(self, stop, dice):
+        """Workers that come and go are no fault. Nor is a killed supervisor, whose workers finish their jobs."""
+        pause = 1
+        while not stop.wait(pause):
+            dice.choice(self._members).soft_restart()
+            # The other slots serve all that these two do, so nothing is unserved meanwhile.
+            self._members[dice.choice([crew.IGNORANT_SLOT, crew.CHOOSY_SLOT])].replace(workers_too=False)
+            pause = _DEPLOY_EVERY
 
     @contextlib.contextmanager
     def asking(self):
@@ -157,16 +170,17 @@ class _Run:
     @contextlib.contextmanager
     def mixing(self, seed, *, has_faults):
         """Meanwhile, one thread enqueues mixed jobs, and two operators act on them."""
-        app, record, stop = self._app, self.record, threading.Event()
+        app, record, stop, is_fed = self._app, self.record, threading.Event(), threading.Event()
         patiently = despite_outages if has_faults else lambda call, *args: call(*args)
         feeder = Feeder(app, record.mix, random.Random(f"mix {seed}"), patiently)
         without_pauses = {verb: weight for verb, weight in VERBS.items() if not verb.startswith("pause")}
         with ThreadPoolExecutor(3) as pool:
-            tasks = [pool.submit(feeder.work_until, stop)]
+            tasks = [pool.submit(feeder.work_until, stop, _LEAST_MIXED + record.planned // 50)]
+            tasks[0].add_done_callback(lambda _: is_fed.set())
             for number, verbs in enumerate((VERBS, without_pauses)):
                 dice = random.Random(f"operator {number} {seed}")
                 operator = Operator(app, record, dice, patiently, has_faults=has_faults)
-                tasks.append(pool.submit(operator.work_until, stop, workload.deal(dice, verbs)))
+                tasks.append(pool.submit(operator.work_until, is_fed, workload.deal(dice, verbs)))
             try:
                 yield
             finally:
@@ -175,8 +189,9 @@ class _Run:
             task.result()
 
     def _watch_problems(self, stop):
-        pids = {worker.id: worker.pid for worker in self._app.workers.list()}
+        pids = {}
         while not stop.wait(0.25):
+            pids |= {worker.id: worker.pid for worker in self._app.workers.list()}
             self.record.read_problems(self._app, pids)
 
     def storm(self, seed, wanted, weights, hits):
@@ -241,9 +256,9 @@ class _Run:
 
     def stop_crew(self):
         for member in self._members:
-            member.process.terminate()
+            member.supervisor.terminate()
         for member in self._members:
-            member.await_exit(PATIENCE)
+            member.await_exit(PATIENCE, self.record.has_worked)
 
     def _schedules_have_reached(self, moment):
         """One that makes up for every second in turn may lag for long. The others must be up to date."""
@@ -264,7 +279,8 @@ class _Run:
         for member in self._members:
             record.killed_at |= member.killed_at
             record.complaints += member.exits
-            record.on_this_host |= set() if member.is_remote else member.pids
+            record.on_this_host |= set() if member.is_remote else member.pids()
+            record.workers.append([pid for pid in member.pids() if record.has_worked(pid)])
         record.read_files()
         with self._app.engine.connect() as connection:
             record.read_database(connection)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.chaos import checker
+from tests.chaos import checker, crew
 from tests.chaos.behaviours import BEHAVIOURS
 from tests.chaos.faults import ON_A_SERVER, ON_SQLITE
 from tests.chaos.run import SERVERS, calm, chaos, without_the_fence
@@ -26,17 +26,18 @@ def test_the_guarantees_hold_for_realistic_jobs_with_no_fault(database, tmp_path
     assert performed >= {name for name, behaviour in BEHAVIOURS.items() if not behaviour.least_jobs}
     assert {order.must_exist for order in record.orders} == {True, False}
     assert record.reports and record.own_writes and record.answers
+    assert sum(map(len, record.workers)) > crew.SIZE and record.mix.runs and +record.mix.effects
 
 
 @pytest.mark.databases(*SERVERS)
 def test_the_guarantees_hold_under_every_kind_of_fault(database, tmp_path, require):
     require(SERVERS[database] and SERVERS[database].missing())
 
-    record, hits = chaos(database, tmp_path, seed=1, jobs=1_000, faults=12)
+    record, hits = chaos(database, tmp_path, seed=1, jobs=1_000, faults=15)
 
     assert_none_broken(record)
     assert hits.keys() == (ON_A_SERVER if SERVERS[database] else ON_SQLITE).keys()
-    assert hits.total() >= 12 and record.writes and record.answers
+    assert hits.total() >= 15 and record.writes and record.answers and record.mix.runs and +record.mix.effects
 
 
 def test_the_checker_catches_a_broken_fence(tmp_path):

@@ -44,14 +44,15 @@ def _is_unserved(record, report):
 
 def _is_not_polling(record, report):
     """Any frozen worker may be inside an exchange, and hold a lock that this one needs. On SQLite, so may a job."""
-    writers = {(job_id, claim) for job_id, claim, *_ in record.writes + record.own_writes} if record.write_locks else ()
-    writing = [(run.began, run.ended) for run in record.runs if (run.job_id, run.claim) in writers]
+    writes = record.writes + record.own_writes + record.mix.writes if record.write_locks else ()
+    writers = {(job_id, claim) for job_id, claim, *_ in writes}
+    writing = [(run.began, run.ended) for run in record.runs + record.mix.runs if (run.job_id, run.claim) in writers]
     return _cover(record.write_locks + _freezes(record) + writing, report.since, report.began)
 
 
 def _has_held_the_write_lock(record, report):
     """The job that is named was running, in a worker that a neighbour had frozen."""
-    runs = [(run.began, run.ended) for run in record.runs if run.job_id == report.job_id]
+    runs = [(run.began, run.ended) for run in record.runs + record.mix.runs if run.job_id == report.job_id]
     return _cover(runs, report.since, report.began) and _is_silent(record, report)
 
 
@@ -90,7 +91,11 @@ def _runs(record):
 
 def _has_slowed(record, report):
     """A crowded host can make ten runs in a row take twice as long as ten earlier ones."""
-    rows = [row for row in record.rows.values() if row.phase == SUCCEEDED and row.name == report.summary.split()[0]]
+    rows = [
+        row
+        for row in (record.rows | record.mix.rows).values()
+        if row.phase == SUCCEEDED and row.name == report.summary.split()[0]
+    ]
     ends = sorted((row.finished_at, row.finished_at - row.started_at) for row in rows if row.finished_at < report.ended)
     stretches = [(ends[n][0], median(took for _, took in ends[n - 9 : n + 1])) for n in range(9, len(ends))]
     # Durations are summed up every few seconds, so `since` is only that exact.
@@ -110,8 +115,17 @@ def _has_a_mixed_job_failed(record, report):
 
 def _had_a_deadline(record, report):
     return any(
-        one.began < report.ended and one.options & {"expires_at", "expires_after"} for one in record.mix.receipts
+        one.began < report.ended and one.options & {"expires_at", "expires_after"}
+        for one in (*record.mix.receipts, *record.mix.batches)
     )
+
+
+def _is_the_mixed_schedule_late(record, report):
+    """The occurrence is a second old, or another run, which an operator may have asked for, was under way."""
+    mix = record.mix
+    runs = [run for run in mix.runs if mix.facts[run.job_id, run.claim]["lot"] == mixed_jobs.SCHEDULES_LOT]
+    had_to_wait = any(run.began < report.ended + DEAD_AFTER and run.ended > report.since - 1 for run in runs)
+    return had_to_wait or report.ended - report.since >= 1
 
 
 def _was_paused(record, report):
@@ -124,6 +138,7 @@ def _was_paused(record, report):
 _TRUTHS_OF_THE_MIX = {
     **dict.fromkeys(("failures", "held", "schedule_failing"), _has_a_mixed_job_failed),
     **dict.fromkeys(("queue_paused", "name_paused", "schedule_paused"), _was_paused),
+    "schedule_late": _is_the_mixed_schedule_late,
     "expiries": _had_a_deadline,
     "batch_held": lambda record, report: _has_a_mixed_job_failed(record, report) or _had_a_deadline(record, report),
 }

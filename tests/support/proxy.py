@@ -80,6 +80,11 @@ class Proxy:
             self._traps.append(trap)
         return trap.sprung
 
+    def disarm(self):
+        """Take back each `cut_at` that has not cut yet."""
+        with self._lock:
+            self._traps.clear()
+
     def _accept_clients(self, listener):
         while self._listener is listener:
             try:

@@ -58,13 +58,14 @@ class Feeder:
         self._app, self._mix, self._dice, self._patiently = app, mix, dice, patiently
         self._turns = itertools.count()
 
-    def work_until(self, stop):
+    def work_until(self, stop, least_steps):
         dice = self._dice
         for step in itertools.count():
-            if stop.wait(_PAUSE):
+            time.sleep(_PAUSE)
+            if stop.is_set() and step >= least_steps:
                 return
             if step % 10 == 0 and self._patiently(self._backlog) >= _BACKLOG:
-                stop.wait(1)
+                time.sleep(1)
             lot = lot_name(max(step // _STEPS_OF_A_LOT - dice.randrange(_OPEN_LOTS), 0))
             if dice.random() < 0.5:
                 self._mix.receipts += self._patiently(self._enqueue, lot)
@@ -92,12 +93,12 @@ class Feeder:
         return self._enqueue(lot, {"session": connection})
 
     def _make_batch(self, lot, token, connection):
-        dice, then = self._dice, None
+        dice, then, names, began = self._dice, None, frozenset(), time.monotonic()
         if dice.random() < 0.8:
-            handle, arguments, _ = self._draw(lot, without=("debounce_key", "unique_key"))
+            handle, arguments, names = self._draw(lot, without=("debounce_key", "unique_key"))
             then = handle.call(**arguments, follows=token)
         with self._app.batch(then=then, on_failure=dice.choice(["hold", "continue"]), session=connection) as batch:
-            made = [NewBatch(batch.id, token, lot, has_then=bool(then))]
+            made = [NewBatch(batch.id, token, lot, bool(then), began, names)]
             for _ in range(dice.randint(0, 4)):
                 member = {"member_of": token, "adds": dice.random() < 0.2}
                 made += self._enqueue(lot, {}, member, without=("debounce_key",))

@@ -24,6 +24,8 @@ class NewBatch:
     token: str
     lot: str
     has_then: bool = True
+    began: float = 0
+    options: frozenset = frozenset()  # Those of its `then`.
 
 
 @dataclass(slots=True)

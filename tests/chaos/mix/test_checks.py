@@ -160,9 +160,9 @@ def test_a_rerun_before_the_batchs_end_does_not_excuse_a_late_member(record):
     assert broken(record) == ["mixed_batches_end_once_after_their_members"]
 
 
-@pytest.mark.parametrize("kind", ["failures", "expiries", "held", "batch_held", "queue_paused"])
+@pytest.mark.parametrize("kind", ["failures", "expiries", "held", "batch_held", "queue_paused", "schedule_late"])
 def test_a_problem_of_the_mix_needs_a_cause(record, kind):
-    record.reports.append(Report(kind, "", 20, 20.1, job_id=1, queue=SERIAL))
+    record.reports.append(Report(kind, "", 20, 20.1, since=19.9, job_id=1, queue=SERIAL))
     assert broken(record) == ["problems_are_true"]
 
 
