@@ -118,6 +118,23 @@ def test_a_worker(site, app, database):
     assert "killed" not in notes(app) and not app.jobs.list(argument='text="killed"', name="shop.jobs.read")
 
 
+@pytest.mark.parametrize("python", ["main"], indirect=True)
+def test_hung_jobs_lose_their_transactions(site, app, database):
+    beside = app.job(lambda file: None, name="shop.jobs.wait_for").enqueue("go")  # It keeps their worker alive.
+    in_a_block = app.job(lambda text: None, name="shop.jobs.write_in_a_block", timeout=0.5)
+    hung = {"block": in_a_block.enqueue("block")}
+    if database != "sqlite":  # There only one can hold a lock.
+        hung["atomic"] = app.find_job("shop.jobs.write").options(timeout=0.5).enqueue("atomic", until="never")
+    worker = site.start_workhorse("run")
+    wait_until(lambda: any(len(one.overrunning) == len(hung) for one in app.workers.list()), what=worker.output)
+    for name in hung:
+        assert (site.folder / f"{name}.written").exists()
+        query(app, f"INSERT INTO shop_note (text) VALUES ('{name}')")
+    site.write("go", "")
+    assert {wait_for_state(app, job, "failed").error_type for job in hung.values()} == {"JobTimeout"}
+    assert app.jobs.get(beside.id).state == "succeeded"
+
+
 @pytest.mark.databases("sqlite")
 @pytest.mark.parametrize("python", ["main"], indirect=True)
 def test_the_commands(site, app):

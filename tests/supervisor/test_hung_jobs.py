@@ -42,6 +42,7 @@ def compute():
 
 @app.job
 async def block_the_loop():
+    pathlib.Path("hangs").touch()
     time.sleep(100)
 
 @app.job
@@ -95,15 +96,6 @@ def test_a_hung_function_loses_its_locks_and_ends_with_its_worker(app, project, 
     wait_until(lambda: project.read("heard") == "hang JobTimeout\n")
 
 
-@on_sqlite
-def test_a_cancel_holds_too(app, project, run):
-    hung = enqueue(app, "hang", "quietly", retries=3)
-    run()
-    wait_until((project.folder / "hangs").exists)
-    app.jobs.cancel(hung.id)
-    assert wait_for_state(app, hung, "cancelled").error_type == "JobCancelled"
-
-
 @pytest.mark.databases("sqlite", "postgres")
 def test_a_worker_that_the_job_has_stalled_is_killed(app, run):
     slow = enqueue(app, "beside", "never", retries=1)
@@ -131,8 +123,10 @@ def test_a_drain_goes_on_behind_a_job_that_keeps_the_write_lock(app, run):
 
 
 @on_sqlite
-def test_async_jobs_do_not_keep_a_worker_whose_loop_is_blocked(app, run):
-    waits, blocks = enqueue(app, "beside_async"), enqueue(app, "block_the_loop", timeout=0.1)
+def test_a_cancel_holds_for_an_async_job_that_blocks_the_loop(app, project, run):
+    waits, blocks = enqueue(app, "beside_async"), enqueue(app, "block_the_loop", retries=3)
     run()
-    assert wait_for_state(app, blocks, "failed").error_type == "JobTimeout"
+    wait_until((project.folder / "hangs").exists)
+    app.jobs.cancel(blocks.id)
+    assert wait_for_state(app, blocks, "cancelled").error_type == "JobCancelled"
     assert f"victim of #{blocks.id}" in app.jobs.get(waits.id).error

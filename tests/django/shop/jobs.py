@@ -55,3 +55,17 @@ def write_and_commit(text: str):
     Note.objects.create(text=text)
     with connection.cursor() as cursor:
         cursor.execute("/* at once */ COMMIT")
+
+
+@app.job
+def write_in_a_block(text: str):
+    with transaction.atomic():
+        Note.objects.create(text=text)
+        Path(f"{text}.written").touch()
+        time.sleep(100)
+
+
+@app.job
+def wait_for(file: str):
+    while not Path(file).exists():
+        time.sleep(0.01)

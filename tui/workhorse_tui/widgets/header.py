@@ -75,7 +75,9 @@ class Header(Pane):
             "locked": _figure("locked", summary.locked),
             "running": [*_figure("running", summary.started), span(f"/{capacity:,}", "muted")],
             "failed": _figure(
-                "failed", summary.failed, "critical" if kinds & {"failures", "held", "batch_held"} else "strong"
+                "failed",
+                summary.failed,
+                "critical" if kinds & {"failures", "crash", "held", "batch_held"} else "strong",
             ),
             "expired": _figure("expired", summary.expired, "warning" if "expiries" in kinds else "strong"),
             "workers": fleet,

@@ -105,9 +105,6 @@ class ChildAttempt(Attempt):
         with self._shielded():
             self._line.say(*message)
 
-    def send_progress(self) -> None:
-        self.notebook.send_progress()
-
     @leftovers.no_collection()
     def frames(self) -> list[tuple[str, int, str]]:
         """Says where the job is now, with the innermost frame last."""
