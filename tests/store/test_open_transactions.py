@@ -11,6 +11,8 @@ from workhorse.db.database import Database
 from workhorse.model.attempts import Notes, Outcome
 from workhorse.model.times import SECOND
 from workhorse.store import exchange
+from workhorse.store.batches import batch_rows
+from workhorse.store.batches.closer import Closer
 from workhorse.store.jobs import survey, time_travel, timers
 from workhorse.transactions.job_transaction import JobTransaction
 
@@ -112,3 +114,16 @@ def test_nor_do_they_keep_other_jobs_from_expiring(app, monkeypatch):
         assert by_hand.poll(0).expired == [other.id]
         caller.commit()
     assert len(by_hand.poll(10).claims) == 6
+
+
+def test_nor_does_a_worker_wait_to_cancel_such_a_twin_with_its_batch(app, monkeypatch):
+    monkeypatch.setattr(Database, "translated", lambda _, error: AssertionError(error))
+    store, keyed = app.jobs._store, app.job(lambda: None, name="work").options(unique_key="k", expires_after=600)
+    with app.batch() as batch:
+        member = keyed.enqueue()
+    store.write(batch_rows.mark_cancelled, batch.id, "someone")
+    with app.engine.begin() as caller:
+        assert keyed.options(session=caller).enqueue().id == member.id
+        Closer(store).close_complete()
+    Closer(store).close_complete()
+    assert app.batches.get(batch.id).state == "cancelled"

@@ -1,13 +1,17 @@
 """Rate limits. Starts are compared by the database's own times, so a slow machine cannot fail these."""
 
 import itertools
+from functools import partial
 
 import pytest
 
 from tests.support.exchanges import ByHand
 from tests.support.waiting import wait_for_state, wait_until
 from workhorse import InvalidInput, Workhorse
+from workhorse.model.attempts import Outcome
+from workhorse.model.queues import QueueRule
 from workhorse.model.rates import checked_rate, interval_of
+from workhorse.store.queues import queue_settings
 
 
 def states(app, queue):
@@ -24,6 +28,15 @@ def test_each_queue_of_a_pattern_starts_its_burst_and_retries_count(app):
     app.queues.set("api-a", rate=None)
     app.worker().drain()
     assert states(app, "api-a") == ["succeeded"] * 5
+
+
+def test_a_deploy_that_lifts_a_rate_frees_the_queue_at_once(app):
+    store, by_hand = app.jobs._store, ByHand(app.jobs._store, ["work"])
+    app.job(lambda: None, name="work").options(queue="api").enqueue_many([{}] * 2)
+    for rule in (QueueRule(rate="1/h"), QueueRule()):
+        store.write(partial(queue_settings.declare, rewrite=True), {"api": rule}, ["work"])
+        (claim,) = by_hand.poll(2).claims
+        by_hand.poll(0, [Outcome(claim, "succeeded")])
 
 
 def test_starts_are_spread_across_workers(app):

@@ -19,7 +19,7 @@ from workhorse.model.errors import Refused
 from workhorse.model.states import CANCELLED, STARTED, SUCCEEDED
 from workhorse.model.times import SECOND
 from workhorse.store import rows
-from workhorse.store.jobs import results
+from workhorse.store.jobs import results, unique_keys
 from workhorse.store.jobs.enqueue import NewJob
 from workhorse.store.jobs.expressions import job, most, number
 from workhorse.store.schema import (
@@ -76,7 +76,10 @@ def take_back(conn: Connection, id: int, members: Sequence[int], *, is_new: bool
     if is_new and conn.scalar(select(batch.stage).where(batch.id == id)) not in (None, FILLING):
         return  # The block was rolled back, and SQLite has given its ids to another.
     for part in in_parts(members):
-        conn.execute(delete(jobs).where(job.id.in_(part), job.batch_id == id, job.claim == 0))
+        theirs = (job.id.in_(part), job.batch_id == id, job.claim == 0)
+        keyed = conn.execute(select(job.unique_key, job.id, job.waits_for).where(*theirs)).all()
+        conn.execute(delete(jobs).where(*theirs))
+        unique_keys.release(conn, [(row.unique_key, row.id, row.waits_for) for row in keyed])
     if is_new:
         conn.execute(delete(batches).where(batch.id == id))
 

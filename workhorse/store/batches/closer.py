@@ -68,4 +68,5 @@ class Closer:
 
 
 def _cancel(conn: Connection, ids: list[int], actor: str) -> None:
-    job_actions.apply(conn, "cancel", job_actions.lock(conn, ids), actor)
+    """An application's transaction may have a member locked. That one is left for the next look."""
+    job_actions.apply(conn, "cancel", job_actions.lock(conn, ids, wait=False), actor)

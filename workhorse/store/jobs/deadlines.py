@@ -41,11 +41,12 @@ def lasting(sql: Dialect, times: tuple[str, ...]) -> list[tuple[str, Any]]:
 
 
 def _extend(sql: Dialect, times: tuple[str, ...]) -> Any:
-    twin = update(jobs).where(job.id == number("twin"), still_in(*WAITING), job.deadline + const(0) > sql.now)
+    is_in_time = job.deadline.is_(None) | (job.deadline + const(0) > sql.now)
+    twin = update(jobs).where(job.id == number("twin"), still_in(*WAITING), is_in_time)
     return sql.past_snapshot(twin.ordered_values(*lasting(sql, times)))
 
 
 def extend(conn: Connection, twin: int, fresh: JobOptions) -> bool:
-    """Returns False if the twin has just stopped waiting, or its deadline has just passed."""
+    """Returns False if the twin no longer waits, or its deadline has passed."""
     times = times_of(fresh)
     return conn.run((_extend, tuple(times)), twin=twin, **times) > 0

@@ -65,13 +65,18 @@ def merge(
         return _jobs_of(conn, held[1:]) | (outside.read(_jobs_of, held[1:]) if outside and is_behind else {})
 
     found = latest_commits()
-    if held.latest in found and found[held.latest][0] in WAITING:
+    twin = _latest_unfinished(held[1:], found)
+    if twin and found[twin][0] in WAITING:
         times = deadlines.times_of(fresh)
-        if conn.run((_replace, tuple(times)), twin=held.latest, new_arguments=arguments, new_meta=fresh.meta, **times):
-            _, name, queue, priority = found[held.latest]
-            return Enqueued(held.latest, name, queue, priority, created=False), None
-        found = latest_commits()  # It has just started, or was cancelled.
-    return None, next((id for id in held[1:] if id in found and found[id][0] not in FINISHED), None)
+        if conn.run((_replace, tuple(times)), twin=twin, new_arguments=arguments, new_meta=fresh.meta, **times):
+            _, name, queue, priority = found[twin]
+            return Enqueued(twin, name, queue, priority, created=False), None
+        twin = _latest_unfinished(held[1:], latest_commits())  # It has just started, or was cancelled.
+    return None, twin
+
+
+def _latest_unfinished(ids: Sequence[int | None], found: dict[int, Any]) -> int | None:
+    return next((id for id in ids if id in found and found[id][0] not in FINISHED), None)
 
 
 def _take(sql: Dialect) -> Any:
@@ -83,21 +88,17 @@ def take(conn: Connection, held: Key, job_id: int, ahead: int | None) -> None:
     conn.run(_take, wanted=held.name, taker=job_id, ahead=ahead)
 
 
-def _holder(conn: Connection, ids: Sequence[int | None]) -> int | None:
-    found = _jobs_of(conn, ids)
-    return next((id for id in ids if id in found and found[id][0] not in FINISHED), None)
-
-
 def holder(conn: Connection, job_name: str, debounce_key: str) -> int | None:
     """Returns the latest unfinished job of the key. It takes no lock."""
     query = select(key.job_id, key.ahead_id).where(key.name == row_name(job_name, debounce_key))
-    return _holder(conn, tuple(conn.execute(query).first() or ()))
+    ids = tuple(conn.execute(query).first() or ())
+    return _latest_unfinished(ids, _jobs_of(conn, ids))
 
 
 def retake(conn: Connection, job_id: int, job_name: str, debounce_key: str) -> int | None:
     """Gives the key to a finished job that is reset. If another job of the key is unfinished, it returns that."""
     held = lock(conn, job_name, debounce_key)
-    if (twin := _holder(conn, held[1:])) is None:
+    if (twin := _latest_unfinished(held[1:], _jobs_of(conn, held[1:]))) is None:
         take(conn, held, job_id, None)
     return twin
 

@@ -183,12 +183,12 @@ class NewJob:
             found = through.read(unique_keys.holding, key) if through else unique_keys.holding(conn, key)
             if found.twin is None or found.twin.id == self.options.waits_for:
                 return Holding(found.taker)
-            if found.time_left is None or found.is_overdue:
+            if found.time_left is None:
                 return found
+            # The UPDATE has the last word, since this very transaction may have moved the deadline already.
             extend = partial(deadlines.extend, twin=found.twin.id, fresh=self.options)
-            if through.write(extend) if through and may_be_too_old else extend(conn):
-                return found
-            return found._replace(time_left=0)  # It has just run out of time, or stopped waiting.
+            lasts = through.write(extend) if through and may_be_too_old else extend(conn)
+            return found._replace(time_left=None if lasts else 0)
 
         found = look(outside)
         if found.twin and not found.is_overdue:

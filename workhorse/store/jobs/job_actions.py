@@ -11,7 +11,7 @@ from workhorse.model.carried import EXCLUSIVE
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, FINISHED, HELD, LOCKED, STARTED, WAITING, state_of
 from workhorse.model.text import MAX_SUMMARY, storable
 from workhorse.store.batches import batch_rows
-from workhorse.store.jobs import debouncing, endings, history, transitions, unique_keys
+from workhorse.store.jobs import debouncing, history, transitions, unique_keys
 from workhorse.store.jobs.expressions import job
 from workhorse.store.queues.settle import settle_or_nudge
 from workhorse.store.schedules import schedule_rows
@@ -45,12 +45,13 @@ class Target(NamedTuple):
     rerun_as: int | None
 
 
-def _lock(sql: Dialect) -> Any:
-    return select(*(job[name] for name in Target._fields)).where(sql.among(job.id, "ids")).with_for_update()
+def _lock(sql: Dialect, wait: bool) -> Any:
+    targets = select(*(job[name] for name in Target._fields)).where(sql.among(job.id, "ids"))
+    return targets.with_for_update(skip_locked=not wait)
 
 
-def lock(conn: Connection, ids: Sequence[int]) -> list[Target]:
-    return sorted(map(Target._make, conn.rows(_lock, ids=ids)))
+def lock(conn: Connection, ids: Sequence[int], *, wait: bool = True) -> list[Target]:
+    return sorted(map(Target._make, conn.rows((_lock, wait), ids=ids)))
 
 
 def apply(
@@ -203,12 +204,6 @@ def _delete(conn: Connection, targets: Sequence[Target], actor: str) -> None:
     ids = [target.id for target in targets]
     for table in ("results", "attempts", "jobs"):
         conn.run((_delete_from, table), ids=ids)
-    successors = [(one.unique_key, one.id, one.waits_for) for one in targets if one.unique_key and one.waits_for]
-    unfinished = endings.unfinished(conn, [ahead for _, _, ahead in successors])
-    for key, id, ahead in sorted(successors):
-        if ahead in unfinished:
-            unique_keys.hand_back(conn, key, id, ahead)
-    if taken := {target.id: target.unique_key for target in targets if target.unique_key}:
-        unique_keys.forget(conn, taken)
+    unique_keys.release(conn, [(one.unique_key, one.id, one.waits_for) for one in targets])
     if debounced := [debouncing.row_name(one.name, one.debounce_key) for one in targets if one.debounce_key]:
         debouncing.forget(conn, debounced)

@@ -1,5 +1,6 @@
 """Unique keys. A key is taken while the job that last took it is unfinished, or the one that handed it over to that."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from sqlalchemy import Table, bindparam, delete, insert, select, update
@@ -102,13 +103,20 @@ def take(conn: Connection, name: str, job_id: int) -> None:
     conn.run(_take, wanted=name, taker=job_id)
 
 
-def hand_back(conn: Connection, name: str, successor: int, predecessor: int) -> None:
-    """Call it when the successor is deleted, since only its row tells of the predecessor."""
-    conn.execute(update(unique_keys).where(key.name == name, key.job_id == successor).values(job_id=predecessor))
+def release(conn: Connection, deleted: Iterable[tuple[str | None, int, int | None]]) -> None:
+    """Frees the keys of deleted jobs, except those that someone is taking over.
 
-
-def forget(conn: Connection, taken: dict[int, str]) -> None:
-    """Removes the keys of deleted jobs, except those that someone is taking over."""
+    Each job is given by its key, its id and its `waits_for`. A successor's key goes back to its unfinished predecessor,
+    since only the successor's row told of that one.
+    """
+    taken = {}
+    for name, id, ahead in sorted(one for one in deleted if one[0] is not None):
+        if ahead and any(_holding(id, *row).twin for row in conn.rows(_predecessor, ahead=ahead)):
+            conn.execute(update(unique_keys).where(key.name == name, key.job_id == id).values(job_id=ahead))
+        else:
+            taken[id] = name
+    if not taken:
+        return
     theirs = select(key.name).where(key.name.in_(set(taken.values())), key.job_id.in_(taken))
     if names := conn.execute(theirs.with_for_update(skip_locked=True)).scalars().all():
         conn.execute(delete(unique_keys).where(key.name.in_(names)))

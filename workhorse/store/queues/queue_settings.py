@@ -9,9 +9,10 @@ from sqlalchemy import delete, insert, select, update
 from workhorse.db.connection import Connection
 from workhorse.model.applications import Application
 from workhorse.model.queues import QueueRule
+from workhorse.model.states import PARKED
 from workhorse.model.times import SECOND
 from workhorse.store.queues import queue_queries
-from workhorse.store.queues.settle import announce_change, load_settings, settle_or_nudge
+from workhorse.store.queues.settle import announce_change, apply_settings, load_settings
 from workhorse.store.schema import queue_rules
 from workhorse.store.workers import worker_rows
 
@@ -87,8 +88,9 @@ def _write_rules(conn: Connection, changed: Mapping[str, QueueRule], dropped: se
         values["max_wait"] = wanted.max_wait and round(wanted.max_wait * SECOND)
         conn.execute(insert(queue_rules).values(values | _owner_column(ours.joining(owners.get(pattern, [])))))
     after = load_settings(conn)
-    occupied = queue_queries.names_in_phase(conn, None, None, None)
-    settle_or_nudge(conn, [queue for queue in occupied if before.rule(queue) != after.rule(queue)])
+    # A queue that waits for its rate has only parked jobs, and none with a slot.
+    in_use = {queue for phase in (None, PARKED) for queue in queue_queries.names_in_phase(conn, phase, None, None)}
+    apply_settings(conn, [queue for queue in in_use if before.rule(queue) != after.rule(queue)])
 
 
 def _changes_of_owners(conn: Connection, ours: Application, declared: Collection[str]) -> dict[str, list[Application]]:

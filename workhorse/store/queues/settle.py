@@ -257,3 +257,8 @@ def _wake_queues(conn: Connection, now: int, upkeep: Upkeep) -> None:
 def settle_or_nudge(conn: Connection, queues: Collection[str]) -> None:
     """Settles queues that were changed outside a worker's exchange, and nudges those that another is settling."""
     nudges.add(conn, Settler().settle(conn, queues).busy)
+
+
+def apply_settings(conn: Connection, queues: Collection[str]) -> None:
+    """Like `settle_or_nudge`, for queues whose settings have changed. One that has lost its rate loses its budget."""
+    nudges.add(conn, Settler().settle(conn, queues, awake=queues).busy)

@@ -20,7 +20,7 @@ from workhorse.model.schedules import COMMAND_PREFIX, name_on_host
 from workhorse.model.times import SECOND, from_micros
 from workhorse.store import rows
 from workhorse.store.monitoring import action_log
-from workhorse.store.queues.settle import announce_change, load_settings, settle_or_nudge
+from workhorse.store.queues.settle import announce_change, apply_settings, load_settings
 from workhorse.store.schema import name_pauses, queue_overrides, queue_pauses
 from workhorse.store.upkeep import Upkeep
 
@@ -61,7 +61,7 @@ def _replace(conn: Connection, kind: Kind, name: str, row: Row | None) -> None:
 
 def _take_effect(conn: Connection, kind: Kind, name: str, actor: str, action: str, detail: str | None = None) -> None:
     """Lets an operator's change take effect at once, and logs it."""
-    settle_or_nudge(conn, kind.queues(name))
+    apply_settings(conn, kind.queues(name))
     action_log.add(conn, actor, action, f"{kind.target} {name}", detail)
 
 
