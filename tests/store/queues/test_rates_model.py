@@ -5,8 +5,8 @@ import random
 import pytest
 from sqlalchemy import update
 
+from tests.store.model_run import START, clock, with_own_clock
 from tests.store.plain_model import Bucket
-from tests.store.test_model import START, clock, with_own_clock
 from tests.support.exchanges import ByHand
 from workhorse.model.attempts import Failure, Outcome
 from workhorse.model.queues import QueueRule
