@@ -8,7 +8,7 @@ from sqlalchemy import make_url
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 
 from tests.support.waiting import wait_for_state
-from workhorse import Workhorse
+from workhorse import InvalidInput, Workhorse
 
 DRIVERS = {"sqlite": ["aiosqlite"], "postgres": ["asyncpg", "psycopg"], "mariadb": ["aiomysql"]}
 
@@ -35,6 +35,11 @@ async def enqueue_and_work(url):
         async with engine.begin() as connection:
             last = await job.options(session=connection).enqueue_async(4)
         await asyncio.to_thread(wait_for_state, app, last, "succeeded", 5)
+        async with sessions.begin() as session, app.batch(session=session) as batch:
+            await asyncio.gather(job.enqueue_async(5), job.options(session=session).enqueue_async(6))
+            with pytest.raises(InvalidInput, match="enqueue_async"):
+                job.enqueue(0)
+        assert app.batches.get(batch.id).total == 2
     await engine.dispose()
     numbers = sorted(app.jobs.get(one.id).arguments["n"] for one in app.jobs.list() if one.name == job.name)
     app.close()
@@ -46,9 +51,5 @@ def test_the_commit_makes_the_job_and_wakes_a_worker(app, url, database, require
     for driver in DRIVERS[database]:
         require(None if find_spec(driver) else f"{driver} is not installed")
         plain = make_url(url)
-        assert asyncio.run(enqueue_and_work(plain.set(drivername=f"{plain.get_backend_name()}+{driver}"))) == [
-            1,
-            2,
-            3,
-            4,
-        ]
+        numbers = asyncio.run(enqueue_and_work(plain.set(drivername=f"{plain.get_backend_name()}+{driver}")))
+        assert numbers == [1, 2, 3, 4, 5, 6]

@@ -138,7 +138,7 @@ def test_a_timeout_ends_a_statement_while_the_jobs_other_tasks_go_on(app, databa
         await add(session := current_job().async_session, 1)
         statement = asyncio.create_task(session.execute(text(ENDLESS[database])))
         await asyncio.sleep(0.05)
-        worker.running_jobs[0].stop(JobTimeout("as the watchdog would"))
+        worker.running_jobs[0].stopper.stop(JobTimeout("as the watchdog would"))
         await asyncio.wait([statement])
 
     id = job.enqueue().id

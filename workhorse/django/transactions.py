@@ -1,5 +1,6 @@
 """Django's transactions, as Workhorse takes part in them."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -17,7 +18,8 @@ from workhorse.worker import portal
 
 T = TypeVar("T")
 
-_ADOPTED = "workhorse_connection"
+_ADOPTED, _OPEN_BLOCKS = "workhorse_connection", "workhorse_blocks"
+_BETWEEN_TRIES = 0.005  # Seconds
 
 
 def in_orm_thread(function: Callable[[], T]) -> T:
@@ -99,9 +101,22 @@ class DjangoTransactions(ForeignTransactions):
 class _Block(DjangoTransactions):
     """The `atomic()` of a batch's block. It keeps to the connection that it began on, whichever thread enqueues."""
 
+    _began_on: Any = None
+
     @property
     def _connection(self) -> Any:
         return self._began_on
+
+    async def call_async(self, function: Callable[[], T]) -> T:
+        """Tasks share Django's connection, so their blocks take turns. One would else roll the other back."""
+
+        def in_its_turn() -> list[T]:
+            must_wait = self._began_on is None and vars(connections[self._alias]).get(_OPEN_BLOCKS)
+            return [] if must_wait else [function()]
+
+        while not (results := await super().call_async(in_its_turn)):
+            await asyncio.sleep(_BETWEEN_TRIES)
+        return results[0]
 
     def begin_block(self) -> None:
         self._began_on, self._exits = connections[self._alias], contextlib.ExitStack()
@@ -109,6 +124,9 @@ class _Block(DjangoTransactions):
         self._exits.enter_context(self.atomic())
         self._began_on.inc_thread_sharing()
         self._exits.callback(self._began_on.dec_thread_sharing)
+        blocks = vars(self._began_on).setdefault(_OPEN_BLOCKS, [])
+        blocks.append(self)
+        self._exits.callback(blocks.remove, self)
 
     def keep_block(self) -> None:
         self._exits.close()

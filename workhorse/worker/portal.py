@@ -7,6 +7,7 @@ hand a wait over to the task from any depth of calls. Portals are used again, si
 
 import asyncio
 import contextlib
+import sys
 import types
 from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +16,6 @@ from typing import Any, TypeVar
 
 from greenlet import getcurrent, greenlet
 from sqlalchemy.util.concurrency import await_only, in_greenlet
-
-from workhorse.model.settings import MAX_THREADS
 
 T = TypeVar("T")
 
@@ -68,7 +67,8 @@ class Portals:
     """The portals of one event loop."""
 
     def __init__(self) -> None:
-        self.threads = ThreadPoolExecutor(MAX_THREADS, "workhorse-session")
+        # A job uses one at a time. With a limit, jobs that wait for a lock could leave its holder without a thread.
+        self.threads = ThreadPoolExecutor(sys.maxsize, "workhorse-session")
         self._idle: list[_Portal] = []
 
     async def call(self, function: Callable[..., T], *args: object) -> T:

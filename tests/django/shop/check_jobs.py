@@ -1,5 +1,6 @@
 """Django's runner runs these, on its test database."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 from django.db import DatabaseError, IntegrityError, connection, transaction
@@ -61,6 +62,15 @@ class Checks:
         await write.enqueue_async("b")
         assert len(await self.jobs.run_async()) == 4
         assert await Note.objects.filter(text__in="ab").acount() == 2
+
+        async def fill(text):
+            async with app.batch():
+                await read.enqueue_async(text)
+                if text == "lost":
+                    raise KeyError
+
+        await asyncio.gather(*map(fill, ("lost", "c", "lost", "d")), return_exceptions=True)
+        assert sorted(job.arguments["text"] for job in await self.jobs.enqueued_async(read)) == ["c", "d"]
 
     def test_a_broken_transaction_gets_djangos_error(self):
         with transaction.atomic():
