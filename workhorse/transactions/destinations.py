@@ -96,11 +96,35 @@ class SharedTransaction(Destination):
         with contextlib.suppress(exc.SQLAlchemyError, WorkhorseError):  # It is broken then, and can commit nothing.
             self.write(take_back)
 
-    def wake_at_commit(self, after_commit: Callable[[Callable[[], None]], None], *, is_due: bool = True) -> None:
+
+class BorrowedTransaction(SharedTransaction):
+    """One on a connection of the application's, which lends it for our statements."""
+
+    @abstractmethod
+    def borrowed(self) -> AbstractContextManager[tuple[Connection, Store | None]]:
+        """Lends the connection, and the store if the latest commits can be read beside it."""
+
+    @abstractmethod
+    def after_commit(self, call: Callable[[], None]) -> None:
+        """Makes the call once the transaction has committed."""
+
+    def insert(self, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]:
+        with self.borrowed() as (conn, outside):
+            receipts = new.insert(conn, argument_list, outside=outside)
+        self.wake_at_commit(is_due=new.seems_due() and receipts[0].created)
+        return receipts
+
+    def write(self, work: Callable[[Connection], T]) -> T:
+        with self.borrowed() as (conn, _):
+            result = work(conn)
+        self.wake_at_commit(is_due=True)
+        return result
+
+    def wake_at_commit(self, *, is_due: bool) -> None:
         if is_due:
-            after_commit(self.announce)
+            self.after_commit(self.announce)
         if self.store.sql.single_writer:  # Without its checkpoints, SQLite's log would grow and each commit be slower.
-            after_commit(self.store.sql.after_write)
+            self.after_commit(self.store.sql.after_write)
 
 
 class JobAround(Protocol):
@@ -139,7 +163,7 @@ class OwnCommit(Destination):
         return OwnTransaction(self.store, self.announce)
 
 
-class InSession(SharedTransaction):
+class InSession(BorrowedTransaction):
     _async_session: Any = None
 
     def __init__(self, store: Store, announce: Callable[[], None], session: Any) -> None:
@@ -153,16 +177,11 @@ class InSession(SharedTransaction):
         if not isinstance(self.session, sqlalchemy.Connection) and not hasattr(self.session, "get_bind"):
             raise InvalidInput(f"session= takes a Session, scoped_session or Connection, not {type(session).__name__}")
 
-    def insert(self, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]:
-        conn, outside = callers.borrow(self.store, self.session)
-        receipts = new.insert(conn, argument_list, outside=outside)
-        self.wake_at_commit(partial(after_commit, self.session), is_due=new.seems_due() and receipts[0].created)
-        return receipts
+    def borrowed(self) -> AbstractContextManager[tuple[Connection, Store | None]]:
+        return contextlib.nullcontext(callers.borrow(self.store, self.session))
 
-    def write(self, work: Callable[[Connection], T]) -> T:
-        result = work(callers.borrow(self.store, self.session)[0])
-        self.wake_at_commit(partial(after_commit, self.session))
-        return result
+    def after_commit(self, call: Callable[[], None]) -> None:
+        after_commit(self.session, call)
 
     @cached_property
     def _thread(self) -> threads.OwnThread:
@@ -203,13 +222,10 @@ class OwnTransaction(InSession):
             self.session = self.store.engine.connect()
             self.session.begin()
 
-    def insert(self, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]:
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[tuple[Connection, Store | None]]:
         with self._with_our_errors():
-            return super().insert(new, argument_list)
-
-    def write(self, work: Callable[[Connection], T]) -> T:
-        with self._with_our_errors():
-            return super().write(work)
+            yield callers.borrow(self.store, self.session)
 
     def keep_block(self) -> None:
         with self._with_our_errors():

@@ -1,28 +1,29 @@
 """Transactions that another library keeps, as Django does. An application that has these enqueues in them."""
 
+import contextlib
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from workhorse.db.connection import Connection
 from workhorse.model.records import Enqueued
 from workhorse.store.jobs.enqueue import NewJob
-from workhorse.transactions.destinations import SharedTransaction
+from workhorse.store.store import Store
+from workhorse.transactions.destinations import BorrowedTransaction
 from workhorse.transactions.transaction import Transaction
 
 T = TypeVar("T")
 
 
-class ForeignTransactions(SharedTransaction):
+class ForeignTransactions(BorrowedTransaction):
     """It means the current transaction of the calling thread. What `as_transaction` returns means that of a block."""
 
     def insert(self, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]:
-        if not (receipts := self._in_one_message(new, argument_list[0]) if len(argument_list) == 1 else []):
-            with self.borrow() as conn:
-                receipts = new.insert(conn, argument_list, outside=self.store)
-        self.wake_at_commit(self.after_commit, is_due=new.seems_due() and receipts[0].created)
-        return receipts
+        if len(argument_list) == 1 and (receipts := self._in_one_message(new, argument_list[0])):
+            self.wake_at_commit(is_due=new.seems_due())
+            return receipts
+        return super().insert(new, argument_list)
 
     def _in_one_message(self, new: NewJob, arguments: str) -> list[Enqueued]:
         """Sends a job and its nudge together. Returns nothing if that cannot be done."""
@@ -40,11 +41,10 @@ class ForeignTransactions(SharedTransaction):
                     sql.end(conn, "ROLLBACK")
                 raise
 
-    def write(self, work: Callable[[Connection], T]) -> T:
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[tuple[Connection, Store | None]]:
         with self.borrow() as conn:
-            result = work(conn)
-        self.wake_at_commit(self.after_commit)
-        return result
+            yield conn, self.store
 
     def gives_way_to(self, jobs_own: Transaction | None) -> bool:
         return jobs_own is not None and not self.is_open
@@ -63,10 +63,6 @@ class ForeignTransactions(SharedTransaction):
     @abstractmethod
     def atomic(self) -> AbstractContextManager[object]:
         """Returns a transaction, or a savepoint in the open one."""
-
-    @abstractmethod
-    def after_commit(self, call: Callable[[], None]) -> None:
-        """Makes the call once the transaction has committed, or at once if there is none."""
 
     @abstractmethod
     def around_statements(self, guard: Callable[[str], AbstractContextManager[None]]) -> AbstractContextManager[None]:

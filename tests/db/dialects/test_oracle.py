@@ -100,6 +100,8 @@ def test_the_tour_passes_every_place_that_sends_a_statement(toured):
     def sends(_, node):
         if not (isinstance(node, ast.Call) and getattr(node.func, "attr", None) in SENDERS):
             return False
+        if ast.unparse(node.func.value) == "super()":  # The place that sends is in the parent's method.
+            return False
         return not ast.unparse(node).startswith(f"{ast.unparse(node.func)}(0, ")  # That is a list's `insert`.
 
     reached, places = {call for one in toured.sent for call in one.calls}, in_functions(sends)
