@@ -10,9 +10,13 @@ def main() -> None:
     if reason := unsupported_system():
         sys.exit(f"workhorse: {reason}")
     try:
-        from workhorse.cli.root import invoke
+        from workhorse.cli.inner import invoke_inner
 
-        sys.exit(invoke(sys.argv[1:]))
+        if (status := invoke_inner(sys.argv[1:])) is None:
+            from workhorse.cli.root import invoke
+
+            status = invoke(sys.argv[1:])
+        sys.exit(status)
     except KeyboardInterrupt:
         sys.exit(130)
     finally:

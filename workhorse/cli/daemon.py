@@ -1,6 +1,5 @@
 """The daemon commands: the same workers as `run`, in the background."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from typer import Context
@@ -87,15 +86,3 @@ def soft_restart(ctx: Context) -> int:
 def restart_logging(ctx: Context) -> int:
     """Make the daemon reopen its log, as after a rotation."""
     return _STATUS[_control(ctx).restart_logging()]
-
-
-@commands.add("supervise", hidden=True)
-def supervise(ctx: Context, state_dir: Path) -> int:
-    """The daemon's own process."""
-    from workhorse.supervisor.main_loop import MainLoop
-
-    with MainLoop() as loop:
-        from workhorse.supervisor import start_up
-
-        loop.was_clean = start_up.as_daemon(sources(ctx), state_dir, loop)
-    return loop.exit_status

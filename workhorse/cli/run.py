@@ -68,36 +68,6 @@ def run(ctx: Context, drain: Drain = False, dry_run: DryRun = False, reload: Rel
     return loop.exit_status
 
 
-@commands.add("plan", hidden=True)
-def plan(ctx: Context, descriptor: int) -> None:
-    """Reads the settings for a supervisor."""
-    from workhorse.supervisor.deployment import answer_question
-    from workhorse.worker.programs.line import Line
-
-    answer_question(lambda: settings(ctx), Line.inherited(descriptor))
-
-
-@commands.add("answer", hidden=True)
-def answer(ctx: Context, descriptor: int) -> None:
-    """Reaches the database for a supervisor that has no worker to ask."""
-    from workhorse.supervisor.answers import be_deputy
-    from workhorse.worker.programs.line import Line
-
-    be_deputy(lambda: settings(ctx), Line.inherited(descriptor))
-
-
-@commands.add("work", hidden=True)
-def work(ctx: Context, seat: str, descriptor: int) -> int:
-    """A supervisor's worker process."""
-    from workhorse.supervisor.main_loop import MainLoop
-
-    with MainLoop() as loop:
-        from workhorse.supervisor.worker_process import SupervisedWorker
-
-        loop.was_clean = SupervisedWorker(seat, descriptor, loop).work(lambda: settings(ctx))
-    return loop.exit_status
-
-
 def _describe(ctx: Context) -> None:
     from workhorse.supervisor import command_warnings, machine
     from workhorse.supervisor.deployment import Deployment
