@@ -127,3 +127,14 @@ def test_nor_does_a_worker_wait_to_cancel_such_a_twin_with_its_batch(app, monkey
         Closer(store).close_complete()
     Closer(store).close_complete()
     assert app.batches.get(batch.id).state == "cancelled"
+
+
+def test_nor_does_it_wait_to_refuse_an_attempt_of_a_twin_that_was_reset(app, monkeypatch):
+    monkeypatch.setattr(Database, "translated", lambda _, error: AssertionError(error))
+    debounced, by_hand = app.job(lambda: None, name="work").options(debounce_key="k"), ByHand(app.jobs._store, ["work"])
+    twin = debounced.enqueue()
+    (claim,) = by_hand.poll(1).claims
+    app.jobs.reset(twin.id, force=True)
+    with app.engine.begin() as caller:
+        assert debounced.options(session=caller).enqueue().id == twin.id
+        assert by_hand.poll(1, [Outcome(claim, "failed", FAILURE)]).verdicts == {claim.key: "refused"}

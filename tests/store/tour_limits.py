@@ -83,6 +83,7 @@ def _extend_deadlines(app, store, job, by_hand):
     store.write(time_travel.skip, HOUR)
     claims = by_hand.poll(9).claims
     _succeed(by_hand, claims)
+    app.jobs.reset(claims[0].id), app.jobs.cancel(claims[0].id)
     by_hand.poll(0, [Outcome(one, "succeeded", notes=Notes("a line"), committed=True) for one in claims])
 
 

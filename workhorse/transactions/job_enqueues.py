@@ -16,7 +16,7 @@ from workhorse.db.connection import Connection
 from workhorse.db.database import Database
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.records import Enqueued
-from workhorse.store.jobs import unique_keys
+from workhorse.store.jobs import deadlines, unique_keys
 from workhorse.store.jobs.enqueue import NewJob
 from workhorse.store.schema import batches, jobs
 from workhorse.transactions.job_connection import JobConnection
@@ -68,7 +68,8 @@ class JobEnqueues:
 
     def _write_jobs(self, new: NewJob, argument_list: Sequence[str], entry: _Entry) -> list[Enqueued]:
         receipts = new.insert(self.conn, argument_list, outside=self._database, ids=entry.ids)
-        has_merged = new.options.debounce_key is not None and not receipts[0].created
+        may_change_twin = new.options.debounce_key is not None or deadlines.times_of(new.options)
+        has_merged = may_change_twin and not receipts[0].created and receipts[0].state == "waiting"
         if receipts[0].created or has_merged:
             entry.ids = None if has_merged else [one.id for one in receipts]
             self._keep(entry)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.store.tour import FAILURE
 from tests.support.exchanges import ByHand
+from workhorse import current_job
 from workhorse.model.attempts import Outcome
 from workhorse.model.times import SECOND
 from workhorse.store.jobs import time_travel
@@ -70,3 +71,13 @@ def test_a_twin_that_is_newer_than_the_callers_snapshot_lasts_too(app, work):
         first = work.options(unique_key="k", expires_after=100).enqueue("old")
         assert work.options(unique_key="k", session=connection).enqueue("new").id == first.id
     assert app.jobs.get(first.id).expires_at is None
+
+
+@both_keys
+def test_a_deadline_that_a_job_has_moved_outlasts_its_sessions_rollback(app, work, key):
+    twin = work.options(**{key: "k"}, delay="1h", expires_after=1).enqueue("old")
+    fresh = work.options(**{key: "k"}, expires_after=100)
+    app.job(lambda: (fresh.enqueue("new"), current_job().session.rollback()), name="parent").enqueue()
+    app.worker().drain()
+    twin = app.jobs.get(twin.id)
+    assert twin.expires_at - twin.perform_at == timedelta(seconds=100)

@@ -10,9 +10,11 @@ from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
+from tests.support.exchanges import ByHand
 from tests.support.tables import create_entries, write, written
 from tests.support.waiting import wait_for_state, wait_until
 from workhorse import DatabaseError, InvalidInput, JobFilter, Refused, current_job
+from workhorse.model.attempts import Failure, Outcome
 from workhorse.store import schema
 
 LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
@@ -67,6 +69,15 @@ def test_a_twin_that_an_open_transaction_has_changed_waits_and_holds_up_nothing_
             session.commit()
             wait_for_state(app, twin, "succeeded")
     assert ran == [0, 2]
+
+
+def test_an_enqueue_merges_into_a_twin_that_waits_for_its_retry_after_a_successor_was_cancelled(app):
+    debounced = app.job(lambda n: None, name="work", retries=1).options(debounce_key="k")
+    first, by_hand = debounced.enqueue(1), ByHand(app.jobs._store, ["work"])
+    (claim,) = by_hand.poll(1).claims
+    app.jobs.cancel(debounced.enqueue(2).id)
+    by_hand.poll(0, [Outcome(claim, "failed", Failure("Error", "as planned"), pause=60)])
+    assert debounced.enqueue(3).id == first.id and app.jobs.get(first.id).arguments == {"n": 3}
 
 
 def test_a_jobs_merge_outlasts_its_sessions_rollback(app):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from sqlalchemy import select
@@ -11,7 +11,7 @@ from workhorse.db.connection import Connection, batches
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.attempts import Claim, Outcome
 from workhorse.model.retries import back_off
-from workhorse.model.states import CANCELLED, FAILED, HELD, SNOOZED, SUCCEEDED, WAITS_AGAIN
+from workhorse.model.states import CANCELLED, FAILED, HELD, SNOOZED, SUCCEEDED, WAITING, WAITS_AGAIN
 from workhorse.model.times import SECOND
 from workhorse.store.jobs import history, misfits, results, transitions
 from workhorse.store.jobs.expressions import job
@@ -24,6 +24,8 @@ REFUSED = "refused"
 Verdicts = dict[tuple[int, int], str]
 # What is to go into the history, by the same key.
 _Endings = dict[tuple[int, int], Outcome]
+# The claim number and the phase of jobs, by id.
+_Rows = dict[int, tuple[int, str]]
 
 
 def start(conn: Connection, claim: Claim) -> bool:
@@ -58,7 +60,7 @@ def record(conn: Connection, outcomes: Sequence[Outcome], retry_delay: float) ->
     for fence, claims in by_fence.items():
         for batch in batches(claims):
             if conn.run(transitions.succeed, ids=[claim.id for claim in batch], fence=fence) < len(batch):
-                verdicts |= verify(conn, batch, locks=True)
+                verdicts |= _refusals(batch, _lock(conn, batch))
     if returned := [(claim, result) for claim, result in results_of(outcomes) if claim.key not in verdicts]:
         results.write(conn, returned)
     endings = {one.claim.key: one for one in noted if not one.committed and one.claim.key not in verdicts}
@@ -75,13 +77,13 @@ def record(conn: Connection, outcomes: Sequence[Outcome], retry_delay: float) ->
 
 def _add_notes_to_committed(conn: Connection, outcomes: Sequence[Outcome]) -> _Endings:
     """An operator may have reset or deleted a job since it committed its success. Returns the endings of the others."""
-    rows = {row[0]: tuple(row[1:]) for row in conn.rows((_rows, True), ids=[one.claim.id for one in outcomes])}
+    rows = _lock(conn, [one.claim for one in outcomes])
     endings: _Endings = {}
     for one in outcomes:
         if rows.get(one.claim.id) == (one.claim.number, SUCCEEDED):
             endings[one.claim.key] = one
         elif one.claim.id in rows and one.notes:  # The reset has put on record who ran it, and when.
-            history.write(conn, *one.claim.key, outcome=SUCCEEDED, **msgspec.structs.asdict(one.notes))
+            history.add_last_notes(conn, one.claim, one.notes)
     return endings
 
 
@@ -90,21 +92,34 @@ def results_of(outcomes: Sequence[Outcome]) -> list[tuple[Claim, str]]:
     return [(one.claim, one.result) for one in outcomes if one.result is not None and not one.committed]
 
 
-def verify(conn: Connection, claims: Sequence[Claim], *, locks: bool = False) -> Verdicts:
+def verify(conn: Connection, claims: Sequence[Claim]) -> Verdicts:
     """Refuses those of the claims that have not succeeded, as some may have by a commit whose reply was lost."""
-    rows = [row for batch in batches(claims) for row in conn.rows((_rows, locks), ids=[claim.id for claim in batch])]
-    done = {(id, claim) for id, claim, phase in rows if phase == SUCCEEDED}
-    return {claim.key: REFUSED for claim in claims if claim.key not in done}
+    return _refusals(claims, _read(conn, "read", [claim.id for claim in claims]))
 
 
-def _rows(sql: Dialect, lock: bool) -> Any:
-    columns = select(job.id, job.claim, job.phase)
-    query = columns.where(sql.among(job.id, "ids"))
-    return query.with_for_update() if lock else query
+def _refusals(claims: Sequence[Claim], rows: _Rows) -> Verdicts:
+    return {claim.key: REFUSED for claim in claims if rows.get(claim.id) != (claim.number, SUCCEEDED)}
+
+
+def _rows(sql: Dialect, how: str) -> Any:
+    query = select(job.id, job.claim, job.phase).where(sql.among(job.id, "ids"))
+    return query if how == "read" else query.with_for_update(skip_locked=how == "lock if free")
+
+
+def _read(conn: Connection, how: Literal["read", "lock", "lock if free"], ids: Sequence[int]) -> _Rows:
+    return {id: (claim, phase) for part in batches(ids) for id, claim, phase in conn.rows((_rows, how), ids=part)}
+
+
+def _lock(conn: Connection, claims: Sequence[Claim]) -> _Rows:
+    """Locks the claims' jobs. It does not wait for one that was reset, which an application may now keep locked."""
+    rows = _read(conn, "lock if free", [claim.id for claim in claims])
+    busy = _read(conn, "read", [claim.id for claim in claims if claim.id not in rows])
+    rows |= {id: row for id, row in busy.items() if row[1] in WAITING}
+    return rows | _read(conn, "lock", [id for id in busy if id not in rows])
 
 
 def _end_others(conn: Connection, outcomes: Sequence[Outcome], retry_delay: float) -> tuple[Verdicts, _Endings]:
-    rows = {row[0]: row[1:] for row in conn.rows((_rows, True), ids=[outcome.claim.id for outcome in outcomes])}
+    rows = _lock(conn, [outcome.claim for outcome in outcomes])
     cancelled = history.cancel_requests(
         conn, [outcome.claim.id for outcome in outcomes if outcome.state != WAITS_AGAIN]
     )

@@ -1,6 +1,6 @@
 """The attempts table: errors, logs, progress and cancel requests.
 
-Whoever writes a row here has locked its job first. So no write races with a reset, or outlives the job's deletion.
+Whoever makes a row here has locked its job first. So no write races with a reset, or outlives the job's deletion.
 """
 
 from collections.abc import Collection, Iterable
@@ -14,7 +14,7 @@ from sqlalchemy import bindparam, delete, select, update
 from workhorse.db.connection import Connection, batches
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.attempts import Claim, Notes, Outcome
-from workhorse.model.states import HELD, SNOOZED
+from workhorse.model.states import HELD, SNOOZED, SUCCEEDED
 from workhorse.store.jobs.expressions import job, number, still_in
 from workhorse.store.schema import attempts, const
 
@@ -59,6 +59,12 @@ def write_notes(conn: Connection, notes: dict[Claim, Notes]) -> None:
     for claim in notes:
         if claim.key in held:
             write(conn, claim.id, claim.number, **msgspec.structs.asdict(notes[claim]))
+
+
+def add_last_notes(conn: Connection, claim: Claim, notes: Notes) -> None:
+    """Adds the notes to a success that is on record. It makes no row, so the job need not be locked."""
+    values = {f"new_{name}": value for name, value in msgspec.structs.asdict(notes).items()}
+    conn.run((_update, ("outcome", *_NOTES)), of_job=claim.id, of_claim=claim.number, new_outcome=SUCCEEDED, **values)
 
 
 def _endings(sql: Dialect, state: str, columns: tuple[str, ...], count: int) -> Any:
