@@ -131,7 +131,8 @@ def test_an_idle_system_is_one_worker_under_a_supervisor_that_has_loaded_no_data
     assert project.read("importers").split() == [str(worker)]
     assert "sqlalchemy" in Path(f"/proc/{worker}/maps").read_text()
     assert "sqlalchemy" not in Path(f"/proc/{supervisor.pid}/maps").read_text()
-    assert "pydantic" not in Path(f"/proc/{worker}/maps").read_text()  # Typer would bring it.
+    for pid in (worker, supervisor.pid):
+        assert "pydantic" not in Path(f"/proc/{pid}/maps").read_text()  # Typer would bring it.
     family = [supervisor, *supervisor.children(recursive=True)]
     assert len(family) == 3 and sum(one.memory_full_info().pss for one in family) < 100e6
 

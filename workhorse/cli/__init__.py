@@ -15,7 +15,7 @@ def main() -> None:
         if (status := invoke_inner(sys.argv[1:])) is None:
             from workhorse.cli.root import invoke
 
-            status = invoke(sys.argv[1:])
+            status = invoke(sys.argv[1:], owns_process=True)
         sys.exit(status)
     except KeyboardInterrupt:
         sys.exit(130)

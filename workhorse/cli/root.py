@@ -65,15 +65,15 @@ def _options(
 ) -> None: ...
 
 
-def invoke(arguments: Sequence[str]) -> int:
-    """Runs a command line, and returns its exit status."""
+def invoke(arguments: Sequence[str], *, owns_process: bool = False) -> int:
+    """Runs a command line, and returns its exit status. With `owns_process`, `run` replaces this process."""
     sys.stdout = sys.stdout or io.StringIO()  # It is None if the caller closed it.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may know fewer characters than a job's name.
     root = typer.main.get_command(cli)
     command = next((word for word in arguments if word in getattr(root, "commands", ())), None)
     try:
-        status = root.main(arguments, "workhorse", standalone_mode=False)
+        status = root.main(arguments, "workhorse", standalone_mode=False, obj=arguments if owns_process else None)
         sys.stdout.flush()
         return status or 0
     except BrokenPipeError:  # The reader has left, as `head` does. Python would complain again when it flushes at exit.

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Context, Option
 
-from workhorse.cli import output
+from workhorse.cli import inner, output
 from workhorse.cli.common import Commands, also_takes, settings, sources
 from workhorse.model.text import counted
 from workhorse.model.times import brief
@@ -55,17 +55,15 @@ def run(ctx: Context, drain: Drain = False, dry_run: DryRun = False, reload: Rel
 
     TERM and INT finish the running jobs and exit. USR1 is a soft restart, and HUP reopens the log.
     """
-    from workhorse.supervisor.main_loop import MainLoop
+    from workhorse.supervisor.plan import RunOptions
 
     if dry_run:
         _describe(ctx)
         return 0
-    with MainLoop() as loop:
-        from workhorse.supervisor import start_up
-        from workhorse.supervisor.plan import RunOptions
-
-        loop.was_clean = start_up.in_foreground(sources(ctx), RunOptions.of(ctx.params), loop, output.warn)
-    return loop.exit_status
+    options = RunOptions.of(ctx.params)
+    if ctx.obj:  # It is the command line, if that is all that this process is for.
+        inner.start_afresh(ctx.obj, sources(ctx), options)
+    return inner.supervise_here(sources(ctx), options)
 
 
 def _describe(ctx: Context) -> None:

@@ -4,14 +4,13 @@ import argparse
 import os
 import pkgutil
 import sys
-from typing import Any, NoReturn
+from typing import Any
 
 from django.core.management import BaseCommand, CommandError
 from django.db import connections
 
 from workhorse.cli.root import invoke
 from workhorse.django.application import PROJECT
-from workhorse.supervisor.plan import program_for
 
 
 class Command(BaseCommand):
@@ -25,11 +24,8 @@ class Command(BaseCommand):
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--settings")
         parser.add_argument("--pythonpath")
-        arguments = parser.parse_known_args(argv[2:])[1]
-        if arguments[:1] == ["run"]:
-            _become_plain_workhorse(arguments)
         try:
-            sys.exit(_run(arguments))
+            sys.exit(_run(parser.parse_known_args(argv[2:])[1], owns_process=True))
         except KeyboardInterrupt:
             sys.exit(130)
 
@@ -39,26 +35,13 @@ class Command(BaseCommand):
             raise CommandError(f"workhorse {' '.join(args[:1])} ended with status {status}", returncode=status)
 
 
-def _become_plain_workhorse(arguments: list[str]) -> NoReturn:
-    """Replaces this process, under the same pid. It has loaded the project, which a supervisor must not hold on to."""
-    _name_the_project()
-    connections.close_all()
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        stream.flush()
-    os.execv(sys.executable, [*program_for(sys.executable, []).argv, *arguments])
-
-
-def _name_the_project() -> None:
+def _run(arguments: list[str], *, owns_process: bool = False) -> int:
     os.environ["WORKHORSE_APP"] = f"{PROJECT}:app"
     os.environ["WORKHORSE_DJANGO_PATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-
-
-def _run(arguments: list[str]) -> int:
-    _name_the_project()
     if arguments[:1] == ["run"]:  # A supervisor would never again use, or close, what the start has opened.
         connections.close_all()
     if arguments[:1] != ["tui"]:
-        return invoke(arguments)
+        return invoke(arguments, owns_process=owns_process)
     sys.argv[1:] = arguments[1:]
     pkgutil.resolve_name("workhorse_tui.launch:main")()
     return 0
