@@ -4,8 +4,11 @@ from collections import Counter
 import pytest
 from sqlalchemy import text
 
+from tests.support.exchanges import ByHand
 from tests.support.waiting import wait_for_state, wait_until
 from workhorse import InvalidInput, Workhorse, current_job
+from workhorse.store.jobs import transitions
+from workhorse.store.queues import nudges
 from workhorse.worker import duties
 
 
@@ -137,3 +140,21 @@ def test_bad_declarations(app):
     for name, options in [("-", {}), (" ", {}), ("q", {"concurrency": 0}), ("q" * 191, {})]:
         with pytest.raises(InvalidInput):
             app.queue(name, **options)
+
+
+@pytest.mark.databases("mariadb", "postgres")
+def test_a_slot_is_not_given_away_while_an_enqueue_holds_the_job_that_still_has_it(app):
+    noop, store = app.job(lambda: None, name="noop", queue="q"), app.jobs._store
+    first, second = noop.options(debounce_key="k").enqueue(), noop.enqueue()
+    worker = ByHand(store, {"noop"})
+    (claim,) = worker.poll(1).claims
+
+    def retry_while_another_settles_the_queue(conn):
+        conn.run(transitions.retry, ids=[first.id], fence=claim.number, pause=10**9, kind=None, message=None)
+        nudges.add(conn, ["q"])
+
+    store.write(retry_while_another_settles_the_queue)
+    with app.engine.begin() as connection:
+        assert not noop.options(debounce_key="k", session=connection).enqueue().created
+        assert worker.poll(1).claims == []
+    assert [one.id for one in worker.poll(1).claims] == [second.id]

@@ -238,11 +238,13 @@ class Settler:
             locked += (place for place in batch if free.get(place.id) != place.phase)
         settled.busy.update(place.queue for place in locked)
         settled.kept_waiting.update(place.queue for place in locked if place.is_shared)
-        left, being_claimed = {one.id for one in locked}, {one.queue for one in locked if one.phase == READY}
+        left = {one.id for one in locked}
+        # Such a job may still have a serial queue's only slot, as from before a retry.
+        occupied = {one.queue for one in locked if one.phase == READY or one.slot == 0}
         for change, statement in _CHANGES.items():
             gives_a_turn = change not in ("park", "take slot")
             places = [place for place in changes.get(change, ()) if place.id not in left]
-            for batch in batches([place for place in places if not (gives_a_turn and place.queue in being_claimed)]):
+            for batch in batches([place for place in places if not (gives_a_turn and place.queue in occupied)]):
                 ids = [place.id for place in batch]
                 if conn.run(statement, ids=ids) < len(ids):  # One was cancelled or has expired meanwhile.
                     settled.busy.update(place.queue for place in batch)
