@@ -1,8 +1,10 @@
 import threading
+from datetime import timedelta
 
 import pytest
 
-from tests.support.waiting import wait_for_state
+from tests.support.exchanges import ByHand
+from tests.support.waiting import wait_for_state, wait_until
 from workhorse import InvalidInput, JobFilter, NotFound, Refused
 from workhorse.store.jobs import job_actions
 
@@ -116,3 +118,20 @@ def test_a_job_that_another_operator_deletes_meanwhile_is_not_found(app, work, m
     with pytest.raises(NotFound, match="just been deleted"):
         getattr(app.jobs, verb)(job.id)
     assert [one.action for one in app.reports.actions()] == ["delete"]
+
+
+@pytest.mark.parametrize("verb", ["reset", "fail"])
+def test_a_bulk_action_leaves_alone_a_job_that_has_started_because_of_it(app, work, verb):
+    worker = ByHand(app.jobs._store, set(app.registry.jobs))
+    first, second = (work.options(queue="q").enqueue() for _ in range(2))
+    worker.poll(1)
+    if verb == "reset":
+        app.jobs.fail(first.id)
+
+    def start_the_next(_done):
+        now = app.reports.now()
+        wait_until(lambda: app.reports.now() > now + timedelta(milliseconds=1))
+        worker.poll(1)
+
+    assert app.jobs.apply(verb, JobFilter(), force=True, progress=start_the_next).changed == 1
+    assert [job.id for job in app.jobs.list(state="running")] == [first.id if verb == "reset" else second.id]

@@ -14,7 +14,7 @@ from workhorse.model.filters import FilterOptions, JobFilter
 from workhorse.model.records import Count, Job, JobDetail
 from workhorse.model.schedules import COMMAND_PREFIX
 from workhorse.model.stacks import Stack
-from workhorse.model.states import CANCELLED, EXPIRED, FAILED, FINISHED, HELD, state_of
+from workhorse.model.states import CANCELLED, EXPIRED, FAILED, FINISHED, HELD, READY, state_of
 from workhorse.model.text import checked_number, counted, refuse_unknown
 from workhorse.model.times import Duration, from_micros, seconds
 from workhorse.monitoring.diagnosis import SystemView, explain_job
@@ -164,17 +164,23 @@ class Jobs(Operations):
         actor: str | None = None,
     ) -> BulkResult:
         """Act on all that match now, in short transactions. `progress` gets the number handled so far."""
-        began = from_micros(self._store.read(rows.now))
+        now, phases = self._store.read(rows.now), _phases(verb, where, force)
+        began = from_micros(now)
         where = msgspec.structs.replace(where, created_before=where.created_before or began)
         # A job that is reset and fails again must not come round a second time.
         finished = msgspec.structs.replace(where, finished_before=where.finished_before or began)
         who, result = actor or current_actor(), BulkResult(0, 0, None)
         entry: int | None = None  # All batches share one entry of the action log.
 
+        def still_matches(target: job_actions.Target, phase: str) -> bool:
+            # A job that has started since was not running then. This very action may have reset it, or freed its queue.
+            is_new = phase in HELD and (target.locked_at or 0) > now and READY not in phases
+            return state_of(target.phase) == state_of(phase) and not is_new
+
         def act(conn: Connection, ids: builtins.list[int], phase: str) -> tuple[BulkResult, int | None]:
             """Acts on one batch. Its transaction may be repeated, so it returns the new totals and assigns none."""
-            unchanged = (target for target in job_actions.lock(conn, ids) if state_of(target.phase) == state_of(phase))
-            targets = _not_needed(conn, builtins.list(unchanged)) if keep_holders else builtins.list(unchanged)
+            unchanged = [target for target in job_actions.lock(conn, ids) if still_matches(target, phase)]
+            targets = _not_needed(conn, unchanged) if keep_holders else unchanged
             refusals = job_actions.apply(conn, verb, targets, who, force=force)
             changed = result.changed + len(targets) - len(refusals)
             first = result.first_refusal or next((f"job {id}: {why}" for id, why in refusals.items()), None)
@@ -185,7 +191,7 @@ class Jobs(Operations):
                 return totals, action_log.add(conn, who, verb, f"jobs {str(where) or 'all'}", counted(changed, "job"))
             return totals, entry
 
-        for phase in _phases(verb, where, force):
+        for phase in phases:
             scope, key = finished if phase in FINISHED else where, None
             while keys := self._store.read(job_queries.keys, scope, phase, key, BATCH):
                 key = keys[-1]

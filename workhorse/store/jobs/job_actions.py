@@ -37,6 +37,7 @@ class Target(NamedTuple):
     unique_key: str | None
     schedule: str | None
     owner: str | None
+    locked_at: int | None
     started_at: int | None
     debounce_key: str | None
     batch_id: int | None
