@@ -155,3 +155,21 @@ def test_detect_late_schedules(app, other_app, caplog):
         assert "did you mean 'nightly'" in caplog.text
         app.schedules.pause("nightly")
         assert outcome(other_app, detect_late_schedules, threshold="1h") == "fine"
+
+
+def test_a_cleanup_removes_the_keys_that_have_outlasted_their_jobs(app):
+    noop = noop_job(app)
+    for key in ("unique_key", "debounce_key"):
+        noop.options(delay="1h", **{key: "held"}).enqueue()
+    with app.engine.begin() as connection:
+        for table in (schema.unique_keys, schema.debounce_keys):
+            strays = [{"name": f"stray {n}", "job_id": 10**9 + n if n else None} for n in range(3)]
+            connection.execute(insert(table), strays)
+
+    with app.worker():
+        assert outcome(app, cleanup_succeeded_jobs) == "fine"
+
+    with app.engine.connect() as connection:
+        for table in (schema.unique_keys, schema.debounce_keys):
+            assert connection.scalar(select(func.count()).select_from(table)) == 1
+    assert not any(noop.options(**{key: "held"}).enqueue().created for key in ("unique_key", "debounce_key"))

@@ -16,6 +16,7 @@ from workhorse.ops.base import Operations
 from workhorse.ops.jobs import Jobs
 from workhorse.ops.reports import Reports
 from workhorse.ops.schedules import Schedules
+from workhorse.store.jobs import stray_keys
 from workhorse.store.monitoring import action_log
 from workhorse.worker.current_job import current_job
 
@@ -43,7 +44,9 @@ def cleanup_succeeded_jobs(max_age: float | str = "14d", states: Sequence[str] =
     # A failed job that holds an ordered queue stays: deleting it would let the queue go on unasked.
     result = jobs.apply("delete", old, progress=keep_going, keep_holders=True, actor=f"clean-up job {job.id}")
     log.info("deleted %s older than %s", counted(result.changed, "job"), brief(age))
-    while job._attempt.context.store.write(action_log.prune, max(age, _ACTIONS_STAY.total_seconds())):
+    store = job._attempt.context.store
+    stray_keys.remove_all(store)
+    while store.write(action_log.prune, max(age, _ACTIONS_STAY.total_seconds())):
         keep_going(result.changed)
 
 

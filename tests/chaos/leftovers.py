@@ -4,6 +4,7 @@ from sqlalchemy import func, select
 
 from workhorse import JobFilter
 from workhorse.store import schema
+from workhorse.store.jobs import stray_keys
 
 # These outlive the jobs. Any other table, and so each new one, must be empty once the jobs are gone.
 _FIXED = ("meta", "queue_locks")
@@ -16,6 +17,7 @@ def after_clean_up(app):
     app.jobs.apply("delete", JobFilter(), keep_holders=True)
     # A failed `then` keeps its members from a clean-up, but not from an operator.
     app.jobs.apply("delete", JobFilter(words=("lot-",)))
+    stray_keys.remove_all(app.jobs._store)
     batch, left = schema.batches.c, {}
     with app.engine.connect() as connection:
         for table in schema.metadata.tables.values():

@@ -2,10 +2,11 @@
 
 from datetime import timedelta
 
-from sqlalchemy import delete, update
+from sqlalchemy import delete, insert, update
 
 from workhorse.model.summaries import MISSED, OUTAGE, Deploy, Outage, Run
 from workhorse.store import schema
+from workhorse.store.jobs import stray_keys
 from workhorse.store.monitoring import activity, deploys, outages, summaries, timeline
 from workhorse.store.schedules import past_runs, runs, schedule_rows
 
@@ -42,3 +43,6 @@ def keep_history(tour):
     store.write(timeline.merge_crowded, "past")
     tour.execute(update(schema.past_runs).values(noted_at=1))
     store.write(timeline.tidy)
+    for table in (schema.unique_keys, schema.debounce_keys):
+        tour.execute(insert(table).values(name="stray", job_id=0))
+        store.write(stray_keys.remove_some, table, "a")
