@@ -1,8 +1,8 @@
 """Opens batches, and ends them.
 
 The UPDATE that ends a member also sets its `member_status`, so nothing is counted while a batch runs, and no row is
-shared. While any batch runs, each poll looks for those that have no member left, and a worker that has ended a member
-polls soon. `then` is enqueued under the batch's lock, in the commit that ends it.
+shared. A worker that has ended a member soon looks whether its batch has any left, and now and then looks at all that
+run. `then` is enqueued under the batch's lock, in the commit that ends it.
 """
 
 from collections.abc import Collection, Sequence
@@ -98,7 +98,8 @@ def _any_member(sql: Dialect, status: int) -> Any:
 
 def _complete(sql: Dialect, are_given: bool) -> Any:
     may_end = or_(batch.goes_on == const(1), batch.cancelled_by.is_not(None), _any_member(sql, MEMBER_FAILED).is_(None))
-    found = select(batch.id).where(batch.stage == const(RUNNING), _any_member(sql, MEMBER_OPEN).is_(None), may_end)
+    stage = batch.stage + const(0) if are_given else batch.stage  # The sum keeps the planner off the stages' index.
+    found = select(batch.id).where(stage == const(RUNNING), _any_member(sql, MEMBER_OPEN).is_(None), may_end)
     return (found.where(sql.among(batch.id, "ids")) if are_given else found).limit(most())
 
 
