@@ -19,7 +19,21 @@ LONG_TEXTS = {
 # A schedule's `declared_by` is short, unlike a queue rule's.
 _CLOB = rf"\b(?!workhorse_schedules\.declared_by)\w+\.(?:{'|'.join(sorted(LONG_TEXTS))})\b"
 _AGGREGATE = r"\b(?:count|min|max|sum)\("
-_FUNCTIONS = {"count", "min", "max", "sum", "lower", "substr", "coalesce", "cast", "chr", "mod", "now", "number"}
+_FUNCTIONS = {
+    "count",
+    "min",
+    "max",
+    "sum",
+    "lower",
+    "round",
+    "substr",
+    "coalesce",
+    "cast",
+    "chr",
+    "mod",
+    "now",
+    "number",
+}
 
 
 def broken_by(sent):
