@@ -94,7 +94,7 @@ def test_start_reports_a_worker_that_cannot_boot(daemon):
 
 
 def test_a_password_is_in_no_command_line_and_no_file(daemon, project):
-    daemon.write_code(prologue="(HOME / 'argv').write_text(repr(__import__('sys').argv))")
+    daemon.write_code(prologue="print(__import__('sys').argv, file=open(HOME / 'argv', 'a'), flush=True)")
     reservation, port = reserve_port()
     with reservation:
         result = daemon("start", "--db", f"mysql://app:hunter2@127.0.0.1:{port}/shop", expect=2)
