@@ -90,6 +90,14 @@ def test_a_segfault_kills_one_worker_and_is_named(app, operator, enqueue, run):
 
 
 @on_sqlite
+def test_several_culprits_kill_at_most_one_worker_each(app, enqueue, run):
+    culprits = [enqueue("render", "segfault", retries=2) for _ in range(3)]
+    run()
+    assert [wait_for_state(app, job, "failed", 60).attempt for job in culprits] == [3, 3, 3]
+    assert crashed_workers(app) <= 3 and [one.kind for one in app.problems()] == ["crash"]
+
+
+@on_sqlite
 def test_an_async_culprit_is_named_too(app, enqueue, run):
     victim, culprit = enqueue("render"), enqueue("render_async", "segfault", 1, retries=1)
     run()

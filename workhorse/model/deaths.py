@@ -10,6 +10,7 @@ LOSSES = ("WorkerLost", "ProcessFailed")  # The types of error that say that a j
 
 _CULPRIT = "this job crashed it"
 _SUSPECT = "any of its jobs may be the cause"
+_STILL_SUSPECT = "this job may have caused an earlier crash"
 _CAUGHT = "this job has taken a worker down before"
 
 
@@ -40,10 +41,17 @@ def of_caught_suspect(lost: str) -> str:
     return f"{lost}; {_CAUGHT}"
 
 
+def with_record(lost: str, earlier: str | None) -> str:
+    """For a job that is not to blame this time. It keeps its part in an earlier crash, so that it still runs apart."""
+    if not is_suspect(earlier):
+        return lost
+    return f"{lost}; {_CAUGHT if is_culprit(earlier) else _STILL_SUSPECT}"
+
+
 def is_culprit(error: str | None) -> bool:
     return error is not None and error.endswith((_CULPRIT, _CAUGHT))
 
 
 def is_suspect(error: str | None) -> bool:
     """Whether the job may crash a worker, or is known to."""
-    return error is not None and error.endswith((_SUSPECT, _CULPRIT, _CAUGHT))
+    return error is not None and error.endswith((_SUSPECT, _STILL_SUSPECT, _CULPRIT, _CAUGHT))

@@ -20,6 +20,7 @@ log = logging.getLogger("workhorse.supervisor")
 KERNEL_COUNTS = Path("/proc/vmstat")
 
 _FAULTS = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)  # `faulthandler` has these.
+_LOGGED_FRAMES = 3  # The culprit's attempt has them all.
 # Seconds
 _COUNT_EVERY = 1.0
 _TIME_TO_DIE = 10.0  # The kernel counts a kill at once, and may then take this long to free the memory.
@@ -44,7 +45,8 @@ class Deaths:
             return
         if death.stack:
             where = f"job {death.culprit}" if death.culprit else "a thread"
-            log.error("%s: pid %s crashed in %s, innermost call first:\n%s", child.seat, child.pid, where, death.stack)
+            calls = " <- ".join(map(str.strip, death.stack.splitlines()[:_LOGGED_FRAMES]))
+            log.error("%s: pid %s crashed in %s, at %s", child.seat, child.pid, where, calls)
         report = threading.Thread(target=self._confirm, args=(child, death), daemon=True)
         with contextlib.suppress(RuntimeError):  # The system may grant no more threads.
             report.start()

@@ -43,9 +43,10 @@ def judge(
             stack = f"Stack of the thread that crashed (most recent call first):\n{death.stack}"
             return Loss(_lost(deaths.of_culprit(lost), stack if death.stack else None))
         if cause:
-            return Loss(_lost(deaths.of_victim(lost, cause.id, cause.name)), counts=not claim.retries)
+            message = deaths.with_record(deaths.of_victim(lost, cause.id, cause.name), claim.loss)
+            return Loss(_lost(message), counts=not claim.retries)
         if not death.is_crash or claim.name.startswith(COMMAND_PREFIX):
-            return Loss(_lost(lost))
+            return Loss(_lost(deaths.with_record(lost, claim.loss)))
         # On its last try, a suspect among others gets one more, which shows whether it is to blame.
         is_spared = claim.retries and not claim.has_retries_left and claims[1:] and not deaths.is_suspect(claim.loss)
         return Loss(_lost(deaths.of_suspect(lost)), counts=not is_spared)
