@@ -10,8 +10,8 @@ from sqlalchemy import BigInteger, Column, MetaData, String, Table, case, cast, 
 from workhorse import Workhorse
 from workhorse.model.states import EXPIRED, FAILED, LATER, PARKED, READY, SUCCEEDED
 from workhorse.model.times import MINUTE, to_micros
-from workhorse.store import schema
-from workhorse.store.schema import const
+from workhorse.tables import schema
+from workhorse.tables.schema import const
 
 JOB_NAMES = ("send_mail", "charge", "resize_image", "sync_stock", "send_webhook")
 OWNER = "big-1:4242"

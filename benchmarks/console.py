@@ -27,7 +27,7 @@ from benchmarks.big_database import JOB_NAMES, fill
 from tests.support.servers import SERVERS
 from tests.support.terminal import TUI, Terminal
 from workhorse import Workhorse
-from workhorse.model.summaries import Deploy, Run
+from workhorse.history.records import Deploy, Run
 
 DATABASES = ("sqlite", *SERVERS)
 SIZE = (160, 48)

@@ -23,13 +23,13 @@ from sqlalchemy import insert, update
 from tests.support.servers import SERVERS
 from workhorse import Workhorse
 from workhorse.builtin import cleanup_succeeded_jobs
+from workhorse.core.attempt.context import Context
 from workhorse.model.times import to_micros
 from workhorse.notifiers import notifier_for
 from workhorse.notifiers.hub import Hub
-from workhorse.store import schema
-from workhorse.store.store import Store
-from workhorse.worker.context import Context
-from workhorse.worker.scheduler import Scheduler
+from workhorse.schedules.scheduler import Scheduler
+from workhorse.tables import schema
+from workhorse.tables.store import Store
 
 DATABASES = ("sqlite", *SERVERS)
 # With the number of jobs that each must give.

@@ -15,7 +15,7 @@ from sqlalchemy import func, select
 
 from benchmarks.application import OPTIONS_VARIABLE, application
 from workhorse.model.states import SUCCEEDED
-from workhorse.store import schema
+from workhorse.tables import schema
 
 ROOT = Path(__file__).resolve().parent.parent
 WORKHORSE = Path(sys.executable).with_name("workhorse")

@@ -12,8 +12,8 @@ from pathlib import Path
 from unittest import mock
 
 from screenshots import svg
+from workhorse.core.attempt.attempt import running
 from workhorse.supervisor import logs
-from workhorse.worker.attempt import running
 from workhorse_tui import lines
 from workhorse_tui.console import ConsoleApp
 from workhorse_tui.demo.stage import demo_session

@@ -8,7 +8,7 @@ from tests.support.waiting import wait_for_state, wait_until
 from workhorse import InvalidInput, Workhorse
 from workhorse.builtin import cleanup_succeeded_jobs, detect_late_schedules, detect_stale_jobs
 from workhorse.db.connection import BATCH
-from workhorse.store import schema
+from workhorse.tables import schema
 
 MINUTE = timedelta(minutes=1)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from workhorse.app import Workhorse
+    from workhorse.core.attempt.current_job import CurrentJob, current_job
     from workhorse.model.errors import (
         DatabaseError,
         InvalidInput,
@@ -20,11 +21,10 @@ if TYPE_CHECKING:
     )
     from workhorse.model.filters import JobFilter
     from workhorse.model.meta import Enqueuing
-    from workhorse.model.problems import Problem
     from workhorse.model.records import Enqueued, Job
     from workhorse.model.retries import Fail, Retry, Snooze
     from workhorse.notifiers import Notifier
-    from workhorse.worker.current_job import CurrentJob, current_job
+    from workhorse.problems.kinds import Problem
     from workhorse.worker.worker import Worker
 
 __all__ = [
@@ -59,8 +59,8 @@ _HOMES = (
     "model.meta",
     "model.filters",
     "model.records",
-    "model.problems",
-    "worker.current_job",
+    "problems.kinds",
+    "core.attempt.current_job",
     "app",
 )
 

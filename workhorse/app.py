@@ -9,37 +9,37 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from sqlalchemy import URL, Engine
 
 from workhorse import builtin
+from workhorse.alerts.alerter import Alerter
+from workhorse.alerts.dispatcher import Dispatcher
+from workhorse.batches.block import BatchBlock, NewBatch
+from workhorse.batches.operations import Batches
+from workhorse.batches.records import Call
+from workhorse.core.attempt import hooks
+from workhorse.core.attempt.callbacks import Callbacks
+from workhorse.core.attempt.context import Context
+from workhorse.core.enqueue import NewJob
 from workhorse.declaring import Declaring
 from workhorse.handles import JobHandle, hooked
-from workhorse.model.batches import Call
+from workhorse.history.operations import Types
 from workhorse.model.definitions import JobDefinition
 from workhorse.model.errors import InvalidInput
 from workhorse.model.options import JobOptions
-from workhorse.model.problems import Problem
 from workhorse.model.records import Figures
-from workhorse.model.registry import Registry
 from workhorse.model.settings import WorkerOptions, WorkerSettings
 from workhorse.model.text import checked_name
 from workhorse.model.times import Duration, optional_seconds
-from workhorse.monitoring.alert_dispatcher import Dispatcher
-from workhorse.monitoring.alerts import Alerter
 from workhorse.notifiers import Notifier, notifier_for
 from workhorse.notifiers.hub import Hub
-from workhorse.ops.batches import Batches
 from workhorse.ops.jobs import Jobs
 from workhorse.ops.link import Link
 from workhorse.ops.queues import Queues
 from workhorse.ops.reports import Reports
-from workhorse.ops.schedules import Schedules
-from workhorse.ops.types import Types
 from workhorse.ops.workers import Workers
-from workhorse.store.jobs.enqueue import NewJob
-from workhorse.store.migrations import plan, upgrade
-from workhorse.store.store import Store
-from workhorse.transactions.batch_block import BatchBlock, NewBatch
-from workhorse.worker import hooks
-from workhorse.worker.callbacks import Callbacks
-from workhorse.worker.context import Context
+from workhorse.problems.kinds import Problem
+from workhorse.registry import Registry
+from workhorse.schedules.operations import Schedules
+from workhorse.tables import plan, upgrade
+from workhorse.tables.store import Store
 from workhorse.worker.worker import Worker
 
 if TYPE_CHECKING:

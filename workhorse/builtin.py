@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from workhorse.core import action_log
+from workhorse.core.attempt.current_job import current_job
+from workhorse.keys import stray_keys
 from workhorse.model.errors import CheckFailed, InvalidInput
 from workhorse.model.filters import JobFilter
 from workhorse.model.options import queue_name
@@ -15,10 +18,7 @@ from workhorse.model.times import Duration, brief, has_unit, seconds
 from workhorse.ops.base import Operations
 from workhorse.ops.jobs import Jobs
 from workhorse.ops.reports import Reports
-from workhorse.ops.schedules import Schedules
-from workhorse.store.jobs import stray_keys
-from workhorse.store.monitoring import action_log
-from workhorse.worker.current_job import current_job
+from workhorse.schedules.operations import Schedules
 
 log = logging.getLogger(__name__)
 

@@ -13,21 +13,22 @@ from typing import Annotated, Any, get_args
 import msgspec
 from sqlalchemy import URL
 
+from workhorse.alerts.command import command_callback
 from workhorse.app import NO_DATABASE, Workhorse
 from workhorse.db.database import Database
 from workhorse.db.dialects import dialect_for
-from workhorse.model import schedule_tables, settings_files
+from workhorse.model import settings_files
 from workhorse.model.blame import where_and_what
-from workhorse.model.commands import Command, read_cwd
 from workhorse.model.errors import InvalidInput, WorkhorseError
-from workhorse.model.schedule_tables import COMMAND_KEYS, DEFAULT_KEYS, JOB_KEYS
 from workhorse.model.settings import Processes, WorkerOptions, WorkerSettings, checked_processes
 from workhorse.model.settings_files import LogFormat, Source, working_folder
 from workhorse.model.text import checked_name, refuse_unknown
 from workhorse.model.times import optional_seconds, seconds
 from workhorse.model.values import LogLevel, read_log_level, read_path
-from workhorse.monitoring.alert_command import command_callback
 from workhorse.notifiers import FileNotifier, Notifier, RedisNotifier
+from workhorse.schedules import schedule_tables
+from workhorse.schedules.commands import Command, read_cwd
+from workhorse.schedules.schedule_tables import COMMAND_KEYS, DEFAULT_KEYS, JOB_KEYS
 
 FILE_NAME = "workhorse.toml"
 _IN_DJANGO = "no database is named: in a Django project, begin the command with `python manage.py workhorse`"

@@ -7,22 +7,24 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
+from workhorse.arguments.signatures import is_lazy
+from workhorse.batches.records import Call
 from workhorse.handles import JobHandle, definition_of
-from workhorse.model import celery_names, results, schedules
-from workhorse.model.batches import Call
-from workhorse.model.commands import Command, CommandOptions
+from workhorse.limits.rates import checked_burst, checked_rate
+from workhorse.model import celery_names
 from workhorse.model.definitions import JobDefinition
 from workhorse.model.errors import InvalidInput, NotFound
 from workhorse.model.options import DefinitionOptions, JobOptions
 from workhorse.model.queues import QueueRule, checked_concurrency, checked_selector
-from workhorse.model.rates import checked_burst, checked_rate
-from workhorse.model.registry import Registry
 from workhorse.model.retries import RetryRule
-from workhorse.model.schedules import COMMAND_PREFIX, CommandScheduleOptions, ScheduleOptions
-from workhorse.model.signatures import is_lazy
 from workhorse.model.text import checked_name, refuse_unknown
 from workhorse.model.times import Duration, optional_seconds
 from workhorse.ops.link import Link
+from workhorse.registry import Registry
+from workhorse.results import return_types
+from workhorse.schedules import declaration
+from workhorse.schedules.commands import Command, CommandOptions
+from workhorse.schedules.declaration import COMMAND_PREFIX, CommandScheduleOptions, ScheduleOptions
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -64,7 +66,7 @@ class Declaring(ABC):
                 pinned, target, checked, transaction, retry_rule=rule, has_result=has_result, in_process=in_process
             )
             if has_result:
-                results.check_annotation(pinned, target)
+                return_types.check_annotation(pinned, target)
             self.registry.add(definition)
             return JobHandle(self._connect, definition)
 
@@ -106,7 +108,7 @@ class Declaring(ABC):
                 raise InvalidInput("give the job itself, not a call, and its arguments as params={...}")
             definition = definition_of(job, self.registry)
             arguments = definition.encode({} if params is None else params)
-            declared = schedules.declare(definition.name, arguments, definition.options, options)
+            declared = declaration.declare(definition.name, arguments, definition.options, options)
             self.registry.alerting.set_for_schedule(key, alert_to=options.get("alert_to"))
             self.registry.schedules[key] = declared
 
@@ -120,7 +122,7 @@ class Declaring(ABC):
             given: dict[str, Any] = dict(options)
             program = Command.of(command, **{one: given.pop(one) for one in options if one in _COMMAND_OPTIONS})
             mail_output = given.pop("mail_output", False)
-            declared = schedules.declare(name, "{}", JobOptions(), given)
+            declared = declaration.declare(name, "{}", JobOptions(), given)
             self.registry.alerting.set_for_schedule(key, alert_to=options.get("alert_to"), mail_output=mail_output)
             self.registry.add_command(key, declared, program)
 

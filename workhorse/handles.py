@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 import msgspec
 
+from workhorse.batches.block import BatchBlock, filling
+from workhorse.batches.records import Batch, Call
+from workhorse.core import enqueue
+from workhorse.core.attempt.attempt import running
+from workhorse.core.enqueue import NewJob
 from workhorse.model import celery_names, meta
-from workhorse.model.batches import Batch, Call
 from workhorse.model.definitions import JobDefinition
 from workhorse.model.errors import InvalidInput
 from workhorse.model.options import EnqueueOptions
 from workhorse.model.records import Enqueued, Job
-from workhorse.model.registry import Registry
 from workhorse.model.times import Duration
-from workhorse.ops import waiting
 from workhorse.ops.link import Link
-from workhorse.store.jobs import enqueue
-from workhorse.store.jobs.enqueue import NewJob
-from workhorse.transactions.batch_block import BatchBlock, filling
+from workhorse.registry import Registry
+from workhorse.results import waiting
 from workhorse.transactions.destinations import Destination
-from workhorse.worker.attempt import running
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)

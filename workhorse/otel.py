@@ -4,9 +4,9 @@ import weakref
 from collections.abc import Iterator
 
 from workhorse.app import Workhorse
+from workhorse.core.attempt.current_job import CurrentJob
 from workhorse.model.meta import Enqueuing
 from workhorse.worker import tracing
-from workhorse.worker.current_job import CurrentJob
 
 try:
     from opentelemetry import context, propagate, trace

@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Iterator
 
 from workhorse.app import Workhorse
+from workhorse.core.attempt.current_job import CurrentJob
 from workhorse.model.meta import Enqueuing
 from workhorse.model.records import Job
 from workhorse.worker import tracing
-from workhorse.worker.current_job import CurrentJob
 
 try:
     import sentry_sdk

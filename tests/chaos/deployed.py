@@ -13,10 +13,10 @@ from sqlalchemy import true
 
 from tests.chaos import application
 from tests.chaos.crew import IGNORANT_SLOT
-from workhorse.store.jobs import transitions
-from workhorse.store.queues.sweep import Sweep
-from workhorse.store.workers.host_threads import HostThread
-from workhorse.worker.attempt import Attempt
+from workhorse.core import transitions
+from workhorse.core.attempt.attempt import Attempt
+from workhorse.core.liveness.host_threads import HostThread
+from workhorse.core.queues.sweep import Sweep
 
 _SLOTS_WITHOUT_HOOKS = (0, 3)
 _PULSE = 0.05

@@ -3,8 +3,8 @@
 from sqlalchemy import func, select
 
 from workhorse import JobFilter
-from workhorse.store import schema
-from workhorse.store.jobs import stray_keys
+from workhorse.keys import stray_keys
+from workhorse.tables import schema
 
 # These outlive the jobs. Any other table, and so each new one, must be empty once the jobs are gone.
 _FIXED = ("meta", "queue_locks")

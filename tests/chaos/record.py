@@ -13,7 +13,7 @@ from tests.chaos.application import DEAD_AFTER
 from tests.chaos.mix.jobs import NAMES as MIXED_NAMES
 from tests.chaos.mix.record import Mix
 from tests.chaos.shop import ledger, own_writes
-from workhorse.store import schema
+from workhorse.tables import schema
 
 CLOCK_TOLERANCE = 0.01  # SQLite's clock counts milliseconds.
 # A worker on a crowded machine may need this long to reconnect, and a judge to write its verdict.

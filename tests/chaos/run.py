@@ -26,7 +26,7 @@ from tests.support import servers
 from tests.support.waiting import wait_until
 from workhorse import DatabaseError
 from workhorse.model.states import HELD, WAITING
-from workhorse.store import schema
+from workhorse.tables import schema
 
 SERVERS = {"sqlite": None, **servers.SERVERS}
 

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.servers import reserve_port
 from workhorse import Workhorse
-from workhorse.monitoring import metrics
+from workhorse.problems import metrics
 
 on_sqlite = pytest.mark.databases("sqlite")
 

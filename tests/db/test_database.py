@@ -7,7 +7,7 @@ from sqlalchemy import make_url, text
 
 from tests.support.servers import PASSWORD, reserve_port
 from workhorse import DatabaseError, InvalidInput, Workhorse, WorkhorseError
-from workhorse.store.schema import metadata
+from workhorse.tables.schema import metadata
 
 
 def test_many_hosts_may_migrate_at_once(url):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.store.workers.test_dying_workers import stop_outside_a_transaction
+from tests.core.liveness.test_dying_workers import stop_outside_a_transaction
 from tests.support.waiting import wait_for_state, wait_until
+from workhorse.core.liveness import worker_rows
 from workhorse.model.errors import DatabaseError
-from workhorse.store.workers import worker_rows
 
 pytestmark = pytest.mark.databases("sqlite")
 

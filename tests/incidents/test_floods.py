@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.support.waiting import wait_until
-from workhorse.monitoring.trends import Meter
+from workhorse.problems.trends import Meter
 
 pytestmark = pytest.mark.databases("sqlite")
 

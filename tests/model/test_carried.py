@@ -3,8 +3,8 @@
 from workhorse.model.attempts import Claim
 from workhorse.model.carried import CARRIED, EXCLUSIVE
 from workhorse.model.records import Job
-from workhorse.store.jobs import job_actions
-from workhorse.store.schema import jobs
+from workhorse.ops import job_actions
+from workhorse.tables.schema import jobs
 
 
 def test_all_that_a_job_carries_is_stored_and_shown():

@@ -7,11 +7,11 @@ import pytest
 from workhorse.model.errors import InvalidInput
 from workhorse.model.moments import read_past, read_time
 from workhorse.model.queues import Served, checked_selector
-from workhorse.model.schedules import ScheduleOptions
 from workhorse.model.text import unknown
 from workhorse.model.times import seconds
 from workhorse.model.values import as_id, read_log_level, read_path
 from workhorse.model.zones import read_zone
+from workhorse.schedules.declaration import ScheduleOptions
 
 NOW = datetime(2027, 3, 1, 12, tzinfo=UTC)
 

@@ -4,10 +4,10 @@ from datetime import timedelta
 import pytest
 
 from tests.support.schedules import age_job, drain
+from workhorse.core import job_queries
 from workhorse.model import messages
 from workhorse.model.errors import InvalidInput
 from workhorse.model.filters import JobFilter
-from workhorse.store.jobs import job_queries
 
 HOUR = timedelta(hours=1)
 

@@ -6,7 +6,7 @@ import pytest
 from tests.support.exchanges import ByHand
 from tests.support.waiting import wait_for_state, wait_until
 from workhorse import InvalidInput, JobFilter, NotFound, Refused
-from workhorse.store.jobs import job_actions
+from workhorse.ops import job_actions
 
 
 @pytest.fixture

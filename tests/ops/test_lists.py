@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from tests.support.schedules import noop_job
 from workhorse import Retry
-from workhorse.model.summaries import Run
+from workhorse.history.records import Run
 
 MANY = 130
 

@@ -1,8 +1,8 @@
 """A worker's side of the database with no threads, so that a test decides when it acts."""
 
+from workhorse.core.claim import Claimer, Room
+from workhorse.core.exchange import Exchange
 from workhorse.model.queues import Served
-from workhorse.store.exchange import Exchange
-from workhorse.store.jobs.claim import Claimer, Room
 
 
 class ByHand:

@@ -10,7 +10,7 @@ from sqlalchemy import update
 
 from tests.support.waiting import wait_until
 from workhorse import Workhorse
-from workhorse.store import schema
+from workhorse.tables import schema
 
 EVERY_SECOND = "* * * * * *"
 DAY = timedelta(days=1)

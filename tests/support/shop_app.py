@@ -11,8 +11,8 @@ from pathlib import Path
 
 from tests.support.tables import entries, write
 from workhorse import Workhorse, current_job
-from workhorse.store.jobs.claim import Claimer
-from workhorse.store.workers.host_threads import HostThread
+from workhorse.core.claim import Claimer
+from workhorse.core.liveness.host_threads import HostThread
 
 DEAD_AFTER = 2
 

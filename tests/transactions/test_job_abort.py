@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import create_engine, make_url, text
 
-from tests.store.tour import UNDISTURBED_JOB
+from tests.db.tour.tour import UNDISTURBED_JOB
 from tests.support.tables import create_entries, write, written
 from tests.support.waiting import wait_until
 from workhorse import Workhorse
+from workhorse.core.enqueue import NewJob
 from workhorse.model.attempts import Claim
 from workhorse.model.errors import ClaimLost
 from workhorse.model.options import JobOptions
-from workhorse.store.jobs.enqueue import NewJob
 from workhorse.transactions.job_transaction import JobTransaction
 
 ENDLESS = {

@@ -4,7 +4,7 @@ from datetime import timedelta, timezone
 
 import pytest
 
-from workhorse.model.summaries import MISSED, OUTAGE, Deploy, Outage, Run
+from workhorse.history.records import MISSED, OUTAGE, Deploy, Outage, Run
 
 pytestmark = pytest.mark.databases("sqlite")
 

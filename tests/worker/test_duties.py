@@ -5,10 +5,11 @@ import threading
 from sqlalchemy import select
 
 from tests.support.waiting import wait_until
-from workhorse.model.tallies import Tally
-from workhorse.store import rows, schema
-from workhorse.store.monitoring import leases, summaries
-from workhorse.store.queues.sweep import Sweep
+from workhorse.core.liveness import leases
+from workhorse.core.queues.sweep import Sweep
+from workhorse.history import summaries
+from workhorse.history.tallies import Tally
+from workhorse.tables import rows, schema
 from workhorse.worker import duties
 
 

@@ -8,7 +8,7 @@ from tests.support.waiting import wait_until
 from workhorse import WorkhorseError
 
 BROKEN_POLLER = """
-from workhorse.worker.poller import Poller
+from workhorse.core.poller import Poller
 Poller.run = lambda *_: 1 / 0
 """
 
@@ -28,7 +28,7 @@ def test_hup_does_no_harm_and_usr1_finishes_the_jobs_however_long_they_take(daem
 
 
 def test_a_crash_of_the_poller_is_reported_to_whoever_waits(daemon, monkeypatch, caplog):
-    monkeypatch.setattr("workhorse.worker.poller.Poller.run", lambda *_: 1 / 0)
+    monkeypatch.setattr("workhorse.core.poller.Poller.run", lambda *_: 1 / 0)
     assert daemon.app.worker().run() is False
     assert daemon.app.worker().start().shutdown() is False
     with pytest.raises(WorkhorseError, match="crashed: ZeroDivisionError"):

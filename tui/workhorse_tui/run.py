@@ -11,9 +11,9 @@ import traceback
 from typing import TYPE_CHECKING, NoReturn
 
 from workhorse.config import Config
+from workhorse.core.attempt.attempt import running
 from workhorse.model.errors import InvalidInput
 from workhorse.supervisor import logs
-from workhorse.worker.attempt import running
 from workhorse.worker.green import refusing_green_threads
 from workhorse_tui.lines import harmless
 from workhorse_tui.refresh import read_ahead

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from workhorse.worker import forked
+from workhorse.core.attempt import forked
 from workhorse_tui.output import Output
 
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any
 
 from workhorse.app import Workhorse
-from workhorse.model.problems import Problem
 from workhorse.model.records import Job, WorkerInfo
 from workhorse.model.times import brief, clock
 from workhorse.model.words import job_word
+from workhorse.problems.kinds import Problem
 from workhorse_tui import cells
 from workhorse_tui.lines import Line
 from workhorse_tui.refresh import Feed

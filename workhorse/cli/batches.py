@@ -9,7 +9,7 @@ from workhorse.cli.common import AsJson, Commands, Limit, Yes, operator_app
 from workhorse.model.text import counted
 
 if TYPE_CHECKING:
-    from workhorse.model.batches import Batch
+    from workhorse.batches.records import Batch
 
 commands = Commands("List batches with their progress, and cancel one.", "batches list --unfinished", "batches show 7")
 
@@ -41,7 +41,7 @@ def list_batches(
 
 
 def _as_json(batch: "Batch") -> object:
-    from workhorse.model.batches import Batch
+    from workhorse.batches.records import Batch
 
     return output.plain({name: getattr(batch, name) for name in (*Batch.__struct_fields__, "total")})
 

@@ -110,7 +110,7 @@ def _standard_input() -> bytes:
 def _items(text: bytes) -> list[Any]:
     from msgspec import MsgspecError, Raw, json
 
-    from workhorse.model.sizes import MAX_BYTES, TOO_BIG, TOO_DEEP
+    from workhorse.arguments.sizes import MAX_BYTES, TOO_BIG, TOO_DEEP
 
     try:
         items = json.decode(text, type=list[Raw])

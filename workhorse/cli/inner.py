@@ -116,8 +116,8 @@ def _work(sources: dict[str, Any], seat: str, descriptor: int) -> int:
 
 def _plan(sources: dict[str, Any], descriptor: int) -> int:
     """Reads the settings for a supervisor."""
+    from workhorse.runners.programs.line import Line
     from workhorse.supervisor.deployment import answer_question
-    from workhorse.worker.programs.line import Line
 
     answer_question(partial(_settings, sources), Line.inherited(descriptor))
     return 0
@@ -125,8 +125,8 @@ def _plan(sources: dict[str, Any], descriptor: int) -> int:
 
 def _answer(sources: dict[str, Any], descriptor: int) -> int:
     """Reaches the database for a supervisor that has no worker to ask."""
+    from workhorse.runners.programs.line import Line
     from workhorse.supervisor.answers import be_deputy
-    from workhorse.worker.programs.line import Line
 
     be_deputy(partial(_settings, sources), Line.inherited(descriptor))
     return 0

@@ -10,7 +10,7 @@ from workhorse.model.times import brief
 
 if TYPE_CHECKING:
     from workhorse.model.records import AttemptRecord, JobDetail
-    from workhorse.model.stacks import Stack
+    from workhorse.stacks.records import Stack
 
 
 def show_job(detail: "JobDetail", reveal: bool) -> None:

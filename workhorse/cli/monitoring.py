@@ -13,7 +13,7 @@ from workhorse.model.errors import DatabaseError
 from workhorse.model.text import counted
 
 if TYPE_CHECKING:
-    from workhorse.model.problems import Problem
+    from workhorse.problems.kinds import Problem
 
 commands = Commands()
 
@@ -36,7 +36,7 @@ def check(
     Exits with 0 if all is fine, 1 on a warning, 2 if something is critical, and 3 if it cannot tell.
     """
     if alert:
-        from workhorse.supervisor import check_alerts
+        from workhorse.alerts import check_alerts
 
         config = settings(ctx)
         app = ctx.with_resource(contextlib.closing(check_alerts.load_app(config, output.warn)))
@@ -64,7 +64,7 @@ def check(
 
 
 def _describe(problems: list["Problem"], status: int, limit: int, database: str) -> None:
-    from workhorse.monitoring.problems.causes import summary_tells_cause
+    from workhorse.problems.causes import summary_tells_cause
 
     severities = Counter(one.severity for one in problems).items()
     counts = ", ".join(f"{count} {word}" if word == "critical" else counted(count, word) for word, count in severities)
@@ -82,7 +82,7 @@ def metrics(
     file: Annotated[Path | None, Option("--output", metavar="FILE", help="Replace this file in one step.")] = None,
 ) -> None:
     """Print the metrics in Prometheus's text format."""
-    from workhorse.monitoring.metrics import Scrape
+    from workhorse.problems.metrics import Scrape
 
     scrape = Scrape(lambda: operator_app(ctx))
     if file:

@@ -67,7 +67,8 @@ def run(ctx: Context, drain: Drain = False, dry_run: DryRun = False, reload: Rel
 
 
 def _describe(ctx: Context) -> None:
-    from workhorse.supervisor import command_warnings, machine
+    from workhorse.schedules import command_warnings
+    from workhorse.supervisor import machine
     from workhorse.supervisor.deployment import Deployment
     from workhorse.supervisor.growth import MOST_WORKERS
     from workhorse.supervisor.plan import RunOptions

@@ -13,8 +13,8 @@ from workhorse.model.text import counted, masked
 from workhorse.model.times import brief
 
 if TYPE_CHECKING:
+    from workhorse.history.records import Run
     from workhorse.model.records import Schedule, WorkerInfo
-    from workhorse.model.summaries import Run
 
 commands = Commands("List, pause, run and preview schedules.", "schedules list", "schedules preview '0 8 * * 1-5'")
 
@@ -25,7 +25,7 @@ Key = Annotated[str, Argument(metavar="KEY")]
 def list_schedules(ctx: Context, match: Match = None, limit: Limit = 100, as_json: AsJson = False) -> None:
     """List schedules, with their next and their last run."""
     from workhorse.model.words import schedule_word
-    from workhorse.ops.schedules import is_undeclared
+    from workhorse.schedules.operations import is_undeclared
 
     app = operator_app(ctx)
     found, now, fleet = app.schedules.list(limit=limit + 1, match=match), app.reports.now(), app.workers.list()
@@ -56,7 +56,7 @@ def _when(schedule: "Schedule") -> str:
 
 def _as_json(schedule: "Schedule", now: datetime, fleet: "list[WorkerInfo]") -> Any:
     from workhorse.model.words import schedule_word
-    from workhorse.ops.schedules import is_undeclared
+    from workhorse.schedules.operations import is_undeclared
 
     fields = output.plain(schedule, state=schedule_word(schedule, now), lateness=schedule.lateness(now).total_seconds())
     declared = fields.pop("declaration")
@@ -172,7 +172,7 @@ def preview(
     """Show when a cron expression occurs. It needs no database."""
     from zoneinfo import ZoneInfo
 
-    from workhorse.model.cron import Cron
+    from workhorse.schedules.cron import Cron
 
     calendar = Cron(cron, timezone, dst_gap=dst_gap)
     moment, times = datetime.now(UTC) if after is None else instant(after, "--after"), []

@@ -8,7 +8,7 @@ from workhorse.cli import output
 from workhorse.cli.common import AsJson, Commands, Limit, Match, Reason, operator_app
 
 if TYPE_CHECKING:
-    from workhorse.model.summaries import JobType
+    from workhorse.history.records import JobType
 
 commands = Commands("See how each job name fares, and pause one.", "types list", "types pause send_mail")
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from workhorse.crontabs import mail, shell, syntax
 from workhorse.crontabs.items import Item, Remark, Schedule
-from workhorse.model.cron import Cron, as_cron_reads
 from workhorse.model.errors import InvalidInput
 from workhorse.model.text import shown
+from workhorse.schedules.cron import Cron, as_cron_reads
 
 MAX_BYTES = 2_000_000
 

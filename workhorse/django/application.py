@@ -12,6 +12,8 @@ from django.db import connections
 from sqlalchemy import URL, Engine
 
 from workhorse.app import Workhorse
+from workhorse.core.attempt.context import Context
+from workhorse.core.attempt.current_job import CurrentJob
 from workhorse.django import databases, options
 from workhorse.django.connections import awaits_from_a_thread, fresh, of_the_test
 from workhorse.django.transactions import DjangoTransactions
@@ -22,8 +24,6 @@ from workhorse.model.queues import UNLIMITED, QueueRule
 from workhorse.notifiers import Notifier, notifier_for
 from workhorse.notifiers.hub import Hub
 from workhorse.ops.link import Link
-from workhorse.worker.context import Context
-from workhorse.worker.current_job import CurrentJob
 from workhorse.worker.worker import Worker
 
 P = ParamSpec("P")

@@ -13,14 +13,14 @@ from django.tasks.exceptions import InvalidTask, InvalidTaskBackend, TaskResultD
 from django.tasks.signals import task_enqueued
 from django.utils import timezone
 
+from workhorse.core.enqueue import NewJob
+from workhorse.core.job_conditions import LARGEST_ID
 from workhorse.django import results
 from workhorse.django.application import app
 from workhorse.django.definitions import TaskDefinition, declare, plain
 from workhorse.django.options import Options
 from workhorse.handles import Enqueuer
 from workhorse.model.errors import InvalidInput
-from workhorse.store.jobs.enqueue import NewJob
-from workhorse.store.jobs.job_conditions import LARGEST_ID
 
 
 class Backend(BaseTaskBackend):

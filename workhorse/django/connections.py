@@ -11,10 +11,10 @@ from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 from django.db import connections
 from django.db.backends.signals import connection_created
 
+from workhorse.core.attempt import portal
+from workhorse.core.attempt.attempt import running
 from workhorse.django.transactions import in_orm_thread
 from workhorse.model.definitions import JobDefinition
-from workhorse.worker import portal
-from workhorse.worker.attempt import running
 
 
 def awaits_from_a_thread(definition: JobDefinition) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 from sqlalchemy import URL, event
 
-from workhorse.store.store import Store
+from workhorse.tables.store import Store
 
 # Django adds these to shape values and cursors for its ORM, and leaves its own `pool` among Oracle's.
 _FOR_THE_ORM = ("context", "cursor_factory", "prepare_threshold", "conv", "isolation_level", "client_flag", "pool")

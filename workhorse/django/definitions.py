@@ -16,14 +16,14 @@ from django.tasks.signals import task_finished, task_started
 from django.utils import timezone
 from django.utils.json import normalize_json
 
+from workhorse.arguments.signatures import Shape, shape_of
+from workhorse.core.attempt.attempt import Attempt, running
+from workhorse.core.attempt.current_job import CurrentJob
 from workhorse.django import options, results
 from workhorse.django.application import app
 from workhorse.django.transactions import in_orm_thread
 from workhorse.model.definitions import JobDefinition
 from workhorse.model.options import JobOptions
-from workhorse.model.signatures import Shape, shape_of
-from workhorse.worker.attempt import Attempt, running
-from workhorse.worker.current_job import CurrentJob
 
 _current: ContextVar[TaskResult] = ContextVar("workhorse_task_result")
 

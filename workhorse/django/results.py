@@ -12,11 +12,12 @@ from django.tasks import Task, TaskResult, TaskResultStatus
 from django.tasks.base import TaskError
 from django.utils import timezone
 
+from workhorse.core import job_queries
 from workhorse.db.connection import Connection
 from workhorse.model import errors
 from workhorse.model.records import AttemptRecord, Job
 from workhorse.model.states import FAILED, FINISHED, HELD, SUCCEEDED
-from workhorse.store.jobs import job_queries, results
+from workhorse.results import result_rows
 
 Call = tuple[list[Any], dict[str, Any]]  # A task's args and kwargs.
 
@@ -31,7 +32,7 @@ def read(conn: Connection, id: int) -> Stored | None:
     found, arguments = job_queries.get(conn, [id]), job_queries.stored_arguments(conn, id)
     if not found or arguments is None:
         return None
-    return Stored(results.add_to(conn, found[0]), arguments, job_queries.history(conn, id))
+    return Stored(result_rows.add_to(conn, found[0]), arguments, job_queries.history(conn, id))
 
 
 def task_result(task: Task, alias: str, stored: Stored, call: Call) -> TaskResult:

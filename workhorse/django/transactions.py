@@ -10,11 +10,11 @@ from asgiref.sync import sync_to_async
 from django.db import OperationalError, connections, transaction
 from sqlalchemy.exc import DBAPIError
 
+from workhorse.core.attempt import portal
 from workhorse.db.connection import Connection
 from workhorse.model.errors import DatabaseError
-from workhorse.store.store import Store
+from workhorse.tables.store import Store
 from workhorse.transactions.foreign import ForeignTransactions
-from workhorse.worker import portal
 
 T = TypeVar("T")
 

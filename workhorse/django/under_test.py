@@ -9,8 +9,8 @@ from sqlalchemy import Engine, NullPool, create_engine, delete
 
 from workhorse.db.connection import Connection
 from workhorse.db.lent import lent
-from workhorse.store import schema
-from workhorse.store.store import Store
+from workhorse.tables import schema
+from workhorse.tables.store import Store
 from workhorse.testing.borrowed_store import BorrowedStore
 
 

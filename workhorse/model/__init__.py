@@ -1,1 +1,1 @@
-"""Records, options and rules. No SQL."""
+"""The words that all parts share: errors, options, records, and values as people write them. There is no SQL here."""

@@ -12,7 +12,7 @@ from workhorse.model.tracebacks import from_the_job_on
 class Claim(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A job that a worker now owns.
 
-    `claim_columns` in store/jobs/claim.py fills each field from the job's column of that name, except `number`,
+    `claim_columns` in core/claim.py fills each field from the job's column of that name, except `number`,
     `waited` and `loss`. The first two fields give the order in which jobs start.
     """
 

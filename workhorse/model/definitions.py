@@ -9,13 +9,14 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import FunctionType, MethodType
 from typing import Any
 
-from workhorse.model import homes, results
-from workhorse.model.annotations import local_names, namespace_of
-from workhorse.model.arguments import ArgumentCodec
+from workhorse.arguments.annotations import local_names, namespace_of
+from workhorse.arguments.codec import ArgumentCodec
+from workhorse.arguments.signatures import Parameters, Shape, is_lazy, own_signature, shape_of
+from workhorse.model import homes
 from workhorse.model.errors import InvalidInput
 from workhorse.model.options import JobOptions
 from workhorse.model.retries import RetryRule
-from workhorse.model.signatures import Parameters, Shape, is_lazy, own_signature, shape_of
+from workhorse.results import return_types
 
 _LAZY_RESULTS = (Iterator, AsyncIterator, AbstractContextManager, AbstractAsyncContextManager)
 
@@ -75,7 +76,7 @@ class JobDefinition:
     def _checked_codec(self) -> ArgumentCodec:
         """By the first enqueue, the return annotation may name a class that `@app.job` could not see yet."""
         if self.has_result:
-            results.check_annotation(self.name, self.target)
+            return_types.check_annotation(self.name, self.target)
         return self.codec
 
     @functools.cached_property

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, TypedDict
 
 import msgspec
 
+from workhorse.limits.rates import checked_burst, checked_rate
 from workhorse.model.errors import InvalidInput
 from workhorse.model.options import NO_QUEUE, queue_name
-from workhorse.model.rates import checked_burst, checked_rate
 from workhorse.model.states import HELD, PARKED, READY
 from workhorse.model.text import checked_number, refuse_unknown, shown
 

@@ -7,9 +7,9 @@ import msgspec
 
 from workhorse.model.queues import QueueRule, Served, describe_changes
 from workhorse.model.retries import SNOOZE
-from workhorse.model.schedules import ScheduleDeclaration
 from workhorse.model.states import CANCELLED, LATER, STARTED
 from workhorse.model.times import brief
+from workhorse.schedules.declaration import ScheduleDeclaration
 
 
 class Count(int):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from workhorse.model.batches import Batch
+from workhorse.batches.records import Batch
 from workhorse.model.records import Job, Queue, Schedule, WorkerInfo
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, HELD, LATER
 from workhorse.model.times import brief

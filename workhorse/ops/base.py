@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 
 from workhorse.model.text import MAX_NAME, MAX_SUMMARY, checked_number, storable
-from workhorse.store.store import Store
+from workhorse.tables.store import Store
 
 
 class Operations:

@@ -6,28 +6,29 @@ from typing import Any, NamedTuple, Unpack
 
 import msgspec
 
+from workhorse.arguments import edits
+from workhorse.batches import batch_rows
+from workhorse.core import action_log, job_queries
+from workhorse.core.liveness import worker_rows
 from workhorse.db.connection import BATCH, Connection
-from workhorse.model import reruns as edits
 from workhorse.model.definitions import JobDefinition
 from workhorse.model.errors import InvalidInput, NotFound, Refused
 from workhorse.model.filters import FilterOptions, JobFilter
 from workhorse.model.records import Count, Job, JobDetail
-from workhorse.model.schedules import COMMAND_PREFIX
-from workhorse.model.stacks import Stack
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, FINISHED, HELD, READY, state_of
 from workhorse.model.text import checked_number, counted, refuse_unknown
 from workhorse.model.times import Duration, from_micros, seconds
-from workhorse.monitoring.diagnosis import SystemView, explain_job
-from workhorse.ops import live_stacks
+from workhorse.ops import job_actions, reruns
 from workhorse.ops.base import Operations, checked_limit, current_actor
-from workhorse.store import rows
-from workhorse.store.batches import batch_rows
-from workhorse.store.jobs import job_actions, job_queries, reruns, results
-from workhorse.store.jobs.job_actions import APPLIES_TO
-from workhorse.store.jobs.job_actions import Verb as Verb
-from workhorse.store.monitoring import action_log
-from workhorse.store.store import Store
-from workhorse.store.workers import worker_rows
+from workhorse.ops.job_actions import APPLIES_TO
+from workhorse.ops.job_actions import Verb as Verb
+from workhorse.problems.diagnosis import SystemView, explain_job
+from workhorse.results import result_rows
+from workhorse.schedules.declaration import COMMAND_PREFIX
+from workhorse.stacks import live_stacks
+from workhorse.stacks.records import Stack
+from workhorse.tables import rows
+from workhorse.tables.store import Store
 
 # With no state in the filter: succeeded jobs are not run again, running ones not stopped, waiting ones not deleted.
 _BY_DEFAULT: dict[Verb, tuple[str, ...]] = {
@@ -57,13 +58,13 @@ class Jobs(Operations):
         self._definitions = definitions or {}
 
     def get(self, id: int) -> Job:
-        return self._store.read(lambda conn: results.add_to(conn, _get(conn, id)))
+        return self._store.read(lambda conn: result_rows.add_to(conn, _get(conn, id)))
 
     def detail(self, id: int, *, limit: int | None = None) -> JobDetail:
         """The job with its attempts, log and progress, and why it waits. `limit` keeps the latest attempts."""
 
         def read(conn: Connection) -> JobDetail:
-            job, view = results.add_to(conn, _get(conn, id)), SystemView(conn)
+            job, view = result_rows.add_to(conn, _get(conn, id)), SystemView(conn)
             history = job_queries.history(conn, id, checked_limit(limit))
             return JobDetail(job, history, explain_job(view, job, history), view.now)
 

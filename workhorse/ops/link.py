@@ -4,12 +4,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from workhorse.core.attempt.attempt import running
 from workhorse.notifiers.hub import Hub
-from workhorse.ops import waiting
-from workhorse.store.store import Store
+from workhorse.results import waiting
+from workhorse.tables.store import Store
 from workhorse.transactions.destinations import Destination, InSession, OwnCommit
 from workhorse.transactions.foreign import ForeignTransactions
-from workhorse.worker.attempt import running
 from workhorse.worker.worker import Worker
 
 

@@ -4,17 +4,18 @@ import builtins
 from collections.abc import Sequence
 from typing import Unpack
 
+from workhorse.core.queues import queue_queries
+from workhorse.core.queues.settle import load_settings
 from workhorse.db.connection import Connection
+from workhorse.limits import steering
 from workhorse.model.errors import InvalidInput, Refused
 from workhorse.model.options import NO_QUEUE
 from workhorse.model.queues import Limits, checked_limits, checked_pattern
 from workhorse.model.records import Queue
 from workhorse.model.states import LATER, PARKED
 from workhorse.model.text import checked_name
-from workhorse.monitoring.diagnosis import SystemView, describe_queues
 from workhorse.ops.base import Operations, checked_limit, current_actor, stored_reason
-from workhorse.store.queues import queue_queries, steering
-from workhorse.store.queues.settle import load_settings
+from workhorse.problems.diagnosis import SystemView, describe_queues
 
 DEPTH_CAP = 10_000
 

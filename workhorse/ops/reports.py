@@ -5,23 +5,23 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
+from workhorse.core import action_log, job_queries
 from workhorse.db.connection import Connection
+from workhorse.history import activity, deploys, made_past, timeline
+from workhorse.history import outages as outage_rows
+from workhorse.history.deploys import add_past as add_past_deploy
+from workhorse.history.records import KEPT_FOR, Deploy, Outage, Run, Timeline
 from workhorse.model.errors import InvalidInput
 from workhorse.model.filters import JobFilter
-from workhorse.model.problems import Problem
 from workhorse.model.records import Action, Minute, Summary
 from workhorse.model.states import LATER, PARKED, READY
-from workhorse.model.summaries import KEPT_FOR, Deploy, Outage, Run, Timeline
 from workhorse.model.text import checked_number
 from workhorse.model.times import SECOND, Duration, aware, from_micros, seconds, to_micros
-from workhorse.monitoring.problems import find_problems
 from workhorse.ops.base import Operations, checked_limit, current_actor
-from workhorse.store import rows
-from workhorse.store.jobs import job_queries
-from workhorse.store.monitoring import action_log, activity, deploys, made_past, timeline
-from workhorse.store.monitoring import outages as outage_rows
-from workhorse.store.monitoring.deploys import add_past as add_past_deploy
-from workhorse.store.schedules import past_runs
+from workhorse.problems.finders import find_problems
+from workhorse.problems.kinds import Problem
+from workhorse.schedules import past_runs
+from workhorse.tables import rows
 
 COUNT_CAP = 100_000
 

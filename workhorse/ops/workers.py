@@ -5,16 +5,16 @@ import os
 import socket
 import time
 
+from workhorse.core import action_log
+from workhorse.core.liveness import replacing, worker_rows
+from workhorse.core.liveness.deaths import Death
+from workhorse.core.liveness.replacing import Request as Request
 from workhorse.db.connection import Connection
 from workhorse.db.database import Contention
-from workhorse.model.deaths import Death
 from workhorse.model.errors import NotFound, Refused
 from workhorse.model.records import WorkerInfo
 from workhorse.model.values import as_id
 from workhorse.ops.base import Operations, checked_limit, current_actor
-from workhorse.store.monitoring import action_log
-from workhorse.store.workers import replacing, worker_rows
-from workhorse.store.workers.replacing import Request as Request
 
 _WAIT_FOR_SUPERVISOR = 10.0  # Seconds
 

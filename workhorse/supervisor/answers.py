@@ -12,13 +12,13 @@ import msgspec
 
 from workhorse.app import Workhorse
 from workhorse.config import Config
+from workhorse.core.liveness.deaths import Death
+from workhorse.core.survey import Surveyor
 from workhorse.model import settings_files
-from workhorse.model.deaths import Death
 from workhorse.model.errors import WorkhorseError
-from workhorse.store.jobs.survey import Surveyor
+from workhorse.runners.process.recipe import Sources
+from workhorse.runners.programs.line import Line
 from workhorse.supervisor.children import Answer, Ask
-from workhorse.worker.programs.line import Line
-from workhorse.worker.runners.process.recipe import Sources
 
 log = logging.getLogger("workhorse.supervisor")
 
@@ -41,7 +41,7 @@ class Answers:
             return Answer(asked.number, error=str(error))
 
     def metrics(self) -> str:
-        from workhorse.monitoring.metrics import Scrape  # Only those who use it pay for its memory.
+        from workhorse.problems.metrics import Scrape  # Only those who use it pay for its memory.
 
         return Scrape(self._app).as_answer()
 

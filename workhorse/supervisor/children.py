@@ -18,13 +18,13 @@ from typing import Any
 
 import msgspec
 
-from workhorse.model.deaths import Death
+from workhorse.core.liveness.crash_record import CrashRecord
+from workhorse.core.liveness.deaths import Death
+from workhorse.runners.programs import sweep
+from workhorse.runners.programs.guard import GRACE
+from workhorse.runners.programs.line import Line, readable
 from workhorse.supervisor.main_loop import SIGNALS, MainLoop
 from workhorse.supervisor.relay import Relay
-from workhorse.worker.crash_record import CrashRecord
-from workhorse.worker.programs import sweep
-from workhorse.worker.programs.guard import GRACE
-from workhorse.worker.programs.line import Line, readable
 
 log = logging.getLogger("workhorse.supervisor")
 

@@ -15,7 +15,8 @@ from workhorse.config import Config, has_password
 from workhorse.model.errors import InvalidInput, WorkhorseError
 from workhorse.model.text import counted
 from workhorse.model.times import brief
-from workhorse.supervisor import command_warnings, daemon, state_folder
+from workhorse.schedules import command_warnings
+from workhorse.supervisor import daemon, state_folder
 from workhorse.supervisor.deployment import Deployment
 from workhorse.supervisor.main_loop import REOPEN_LOG, SOFT_RESTART, STOP
 from workhorse.supervisor.plan import LastStart, RunOptions

@@ -9,7 +9,7 @@ import threading
 import time
 from pathlib import Path
 
-from workhorse.model.deaths import Death
+from workhorse.core.liveness.deaths import Death
 from workhorse.model.errors import WorkhorseError
 from workhorse.model.text import storable
 from workhorse.supervisor.children import Child

@@ -13,11 +13,11 @@ from workhorse.model.errors import InvalidInput, WorkhorseError
 from workhorse.model.settings import WorkerSettings
 from workhorse.model.settings_files import working_folder
 from workhorse.model.text import refuse_unknown
-from workhorse.supervisor import command_warnings
+from workhorse.runners.programs.line import Line
+from workhorse.schedules import command_warnings
 from workhorse.supervisor.children import Program
 from workhorse.supervisor.plan import Plan, Question, RunOptions, Setup, program_for
 from workhorse.supervisor.state_folder import StateFolder
-from workhorse.worker.programs.line import Line
 
 _DEFAULT_GROUP = "worker"
 

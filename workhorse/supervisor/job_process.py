@@ -15,19 +15,19 @@ from typing import NoReturn, cast
 import msgspec
 
 from workhorse.app import Workhorse
+from workhorse.core.attempt import leftovers
+from workhorse.core.attempt.attempt import Attempt, running
 from workhorse.db import forks
 from workhorse.host import streams
 from workhorse.model import homes
 from workhorse.model.errors import Refused, WorkhorseError
 from workhorse.model.text import without_passwords
+from workhorse.runners.process.messages import DUMP_STACK
+from workhorse.runners.process.recipe import Module, Recipe, hook_name
+from workhorse.runners.process.runner import IMPORTING
+from workhorse.runners.process.server import Server
+from workhorse.runners.programs.line import Line
 from workhorse.supervisor import logs
-from workhorse.worker import leftovers
-from workhorse.worker.attempt import Attempt, running
-from workhorse.worker.programs.line import Line
-from workhorse.worker.runners.process.line import DUMP_STACK
-from workhorse.worker.runners.process.recipe import Module, Recipe, hook_name
-from workhorse.worker.runners.process.runner import IMPORTING
-from workhorse.worker.runners.process.server import Server
 
 
 def main() -> None:

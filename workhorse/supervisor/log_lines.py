@@ -8,9 +8,9 @@ import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from workhorse.core.attempt.log_records import LONGEST_MESSAGE, message_of, traceback_of, whole_second
 from workhorse.host.log_tap import is_ours
 from workhorse.model.text import masked, printable, storable, without_passwords
-from workhorse.worker.log_records import LONGEST_MESSAGE, message_of, traceback_of, whole_second
 
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _DEEPEST_VALUE = 6

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Self
 
-from workhorse.worker import forked
+from workhorse.core.attempt import forked
 
 log = logging.getLogger("workhorse.signals")
 

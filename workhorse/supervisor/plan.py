@@ -15,10 +15,10 @@ from workhorse.model.errors import InvalidInput
 from workhorse.model.settings import Processes, WorkerOptions, checked_processes
 from workhorse.model.settings_files import working_folder
 from workhorse.model.values import read_log_level, read_path
+from workhorse.runners.programs.line import readable
 from workhorse.supervisor import state_folder
 from workhorse.supervisor.children import Program
 from workhorse.supervisor.state_folder import StateFolder
-from workhorse.worker.programs.line import readable
 
 _FILE_KEYS = ("log_file", "log_format", "log_level", "metrics_port", "metrics_host")
 _LONGEST_WAIT = 60  # Seconds

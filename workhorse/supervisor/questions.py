@@ -16,8 +16,8 @@ from typing import Any
 import msgspec
 
 from workhorse.model.errors import DatabaseError, WorkhorseError
+from workhorse.runners.programs.line import Line, readable
 from workhorse.supervisor.children import Answer, Ask, Child, Program
-from workhorse.worker.programs.line import Line, readable
 
 log = logging.getLogger("workhorse.supervisor")
 

@@ -18,8 +18,8 @@ from collections.abc import Iterable
 
 from workhorse.host import streams
 from workhorse.model.settings_files import LogFormat
+from workhorse.runners.programs.line import readable
 from workhorse.supervisor import log_lines
-from workhorse.worker.programs.line import readable
 
 BACKLOG = 1 << 20  # Bytes
 _PIPE_SIZE = 1 << 16

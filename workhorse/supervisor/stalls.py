@@ -13,11 +13,11 @@ from dataclasses import dataclass
 
 import psutil
 
-from workhorse.model.deaths import Death
+from workhorse.core.liveness.deaths import Death
 from workhorse.model.errors import WorkhorseError
+from workhorse.runners.programs.guard import GRACE
 from workhorse.supervisor.children import Child
 from workhorse.supervisor.questions import Questions
-from workhorse.worker.programs.guard import GRACE
 
 log = logging.getLogger("workhorse.supervisor")
 

@@ -52,7 +52,7 @@ def _set_up(sources: dict[str, Any], question: Question, loop: MainLoop, warn: C
     assignment = Assignment({}, options.drain, setup.state_dir, is_daemon, setup.log, relays, options.reload)
     supervisor = Supervisor(plan, partial(question.ask, setup.program), assignment, loop)
     if setup.metrics_port is not None:
-        from workhorse.monitoring.metrics import Endpoint  # Only those who use it pay for its memory.
+        from workhorse.problems.metrics import Endpoint  # Only those who use it pay for its memory.
 
         Endpoint(
             setup.metrics_host, setup.metrics_port, partial(supervisor.questions.ask, "metrics"), supervisor.trouble

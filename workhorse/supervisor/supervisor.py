@@ -16,9 +16,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from workhorse.model.deaths import Death
+from workhorse.core.liveness.deaths import Death
 from workhorse.model.errors import Refused, WorkhorseError
 from workhorse.model.times import brief
+from workhorse.runners.programs.guard import GRACE
 from workhorse.supervisor.children import Assignment, Booted, BootFailed, Child, News, Overrun, Polled, Ready, Retiring
 from workhorse.supervisor.deaths import Deaths
 from workhorse.supervisor.growth import LOOK_EVERY, Growth
@@ -30,7 +31,6 @@ from workhorse.supervisor.replacements import Replacements
 from workhorse.supervisor.stalls import Stalls
 from workhorse.supervisor.state_folder import ProcessState, ProcessStatus, Roster
 from workhorse.supervisor.state_lock import StateLock
-from workhorse.worker.programs.guard import GRACE
 
 log = logging.getLogger("workhorse.supervisor")
 

@@ -7,19 +7,19 @@ from pathlib import Path
 
 from workhorse.app import Workhorse
 from workhorse.config import Config
+from workhorse.core.attempt.attempt import running
+from workhorse.core.liveness.crash_record import CrashRecord
 from workhorse.db import forks
 from workhorse.model.errors import WorkhorseError
 from workhorse.model.text import MAX_SUMMARY, storable, without_passwords
+from workhorse.runners.programs.keeper import Keeper
 from workhorse.supervisor import logs, reload, state_folder
 from workhorse.supervisor.answers import Answers, AnswersOfFirstWorker
 from workhorse.supervisor.children import Booted, BootFailed, Overrun, Parent, Polled, Ready, Retiring
 from workhorse.supervisor.main_loop import MainLoop
 from workhorse.supervisor.state_folder import StateFolder
 from workhorse.supervisor.worker_thread import WorkerThread
-from workhorse.worker.attempt import running
-from workhorse.worker.crash_record import CrashRecord
 from workhorse.worker.green import refusing_green_threads
-from workhorse.worker.programs.keeper import Keeper
 
 # A fresh worker waits this many seconds for the old one to stop claiming.
 _WAIT_FOR_HANDOVER = 1.0

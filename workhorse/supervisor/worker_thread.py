@@ -9,9 +9,9 @@ import threading
 import time
 from collections.abc import Callable
 
+from workhorse.core.attempt import leftovers
 from workhorse.model.text import counted
 from workhorse.supervisor.main_loop import MainLoop
-from workhorse.worker import leftovers
 from workhorse.worker.worker import Worker
 
 log = logging.getLogger("workhorse.worker")

@@ -16,16 +16,16 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from workhorse.core.attempt import hooks, leftovers, portal
+from workhorse.core.attempt.async_hooks import AsyncHook, HookTask, Steps
+from workhorse.core.attempt.attempt import Attempt, running
+from workhorse.core.attempt.context import Context
+from workhorse.core.attempt.job_loop import JobLoop
 from workhorse.model.attempts import Claim, Outcome
 from workhorse.model.errors import InvalidInput, JobCancelled, JobTimeout
 from workhorse.model.retries import signal_in
 from workhorse.model.times import SECOND
-from workhorse.worker import hooks, leftovers, portal
-from workhorse.worker.async_hooks import AsyncHook, HookTask, Steps
-from workhorse.worker.attempt import Attempt, running
-from workhorse.worker.context import Context
-from workhorse.worker.job_loop import JobLoop
-from workhorse.worker.runners.coroutine import CoroutineRunner
+from workhorse.runners.coroutine import CoroutineRunner
 
 T = TypeVar("T")
 

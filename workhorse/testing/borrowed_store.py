@@ -14,12 +14,12 @@ from sqlalchemy import URL, Engine, NullPool
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.util.concurrency import greenlet_spawn, in_greenlet
 
+from workhorse.core.attempt import portal
 from workhorse.db.connection import Connection, Statements
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.errors import InvalidInput, SchemaError
-from workhorse.store.migrations import check, plan
-from workhorse.store.store import Store
-from workhorse.worker import portal
+from workhorse.tables import check, plan
+from workhorse.tables.store import Store
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")

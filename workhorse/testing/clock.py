@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from sqlalchemy import BigInteger, bindparam
 
 from workhorse.model.times import SECOND
-from workhorse.store.store import Store
+from workhorse.tables.store import Store
 
 
 @contextlib.contextmanager

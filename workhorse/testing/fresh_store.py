@@ -9,8 +9,8 @@ from pathlib import Path
 
 from sqlalchemy import URL
 
-from workhorse.store.migrations import plan
-from workhorse.store.store import Store
+from workhorse.tables import plan
+from workhorse.tables.store import Store
 
 
 @contextlib.contextmanager

@@ -10,23 +10,24 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
+from workhorse.core import job_queries
+from workhorse.core.attempt import portal
+from workhorse.core.attempt.attempt import running
+from workhorse.core.attempt.context import Context
 from workhorse.model.errors import JobFailed, Refused
 from workhorse.model.records import Job
 from workhorse.notifiers import Notifier
 from workhorse.notifiers.hub import Hub
 from workhorse.ops.link import Link
-from workhorse.ops.waiting import Wait
-from workhorse.store.jobs import endings, job_queries, results
-from workhorse.store.store import Store
+from workhorse.results import endings, result_rows
+from workhorse.results.waiting import Wait
+from workhorse.tables.store import Store
 from workhorse.testing.attempts import Performer
 from workhorse.testing.borrowed_store import BorrowedStore
 from workhorse.testing.other_sessions import Follower, InOtherSession
 from workhorse.testing.runs import MOST_ATTEMPTS, Runs
 from workhorse.transactions import session_factories
 from workhorse.transactions.destinations import Destination
-from workhorse.worker import portal
-from workhorse.worker.attempt import running
-from workhorse.worker.context import Context
 from workhorse.worker.worker import Worker
 
 T = TypeVar("T")
@@ -113,7 +114,7 @@ class OpenSandbox(Link):
 
         self._as_the_worker(performer, run_all)
         found = self.store.read(
-            lambda conn: {one.id: results.add_to(conn, one) for one in job_queries.get(conn, ids, whole=True)}
+            lambda conn: {one.id: result_rows.add_to(conn, one) for one in job_queries.get(conn, ids, whole=True)}
         )
         return [found[id] for id in ids if id in found]
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Connection, event
 
+from workhorse.core.enqueue import NewJob
 from workhorse.db.connection import Connection as OurConnection
 from workhorse.model.records import Enqueued
-from workhorse.store.jobs.enqueue import NewJob
-from workhorse.store.schema import jobs
-from workhorse.store.store import Store
+from workhorse.tables.schema import jobs
+from workhorse.tables.store import Store
 from workhorse.transactions.destinations import InSession
 
 

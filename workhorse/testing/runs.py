@@ -4,23 +4,24 @@ import math
 from asyncio import CancelledError
 from collections.abc import Callable, Iterator
 
+from workhorse.core import job_queries
+from workhorse.core.attempt import job_logs, portal
+from workhorse.core.attempt.attempt import Attempt
+from workhorse.core.attempt.callbacks import Callbacks
+from workhorse.core.attempt.context import Context
+from workhorse.core.claim import Claimer, Room
+from workhorse.core.exchange import Exchange
+from workhorse.core.reporter import Reporter
 from workhorse.model.attempts import Claim
 from workhorse.model.errors import Refused, WorkhorseError
 from workhorse.model.filters import JobFilter
 from workhorse.model.queues import Served
 from workhorse.model.states import FAILED
 from workhorse.model.times import SECOND
-from workhorse.store.exchange import Exchange
-from workhorse.store.jobs import job_queries, time_travel
-from workhorse.store.jobs.claim import Claimer, Room
+from workhorse.schedules.scheduler import Scheduler
+from workhorse.testing import time_travel
 from workhorse.testing.attempts import Performer
-from workhorse.worker import job_logs, portal
-from workhorse.worker.attempt import Attempt
-from workhorse.worker.callbacks import Callbacks
-from workhorse.worker.context import Context
 from workhorse.worker.declarations import Declarations
-from workhorse.worker.reporter import Reporter
-from workhorse.worker.scheduler import Scheduler
 
 MOST_ATTEMPTS = 1_000
 _LABEL = "sandbox"

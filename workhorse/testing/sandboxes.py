@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Self
 from sqlalchemy import Connection
 
 from workhorse.app import Workhorse
+from workhorse.core import job_queries
 from workhorse.handles import definition_of
 from workhorse.model.errors import InvalidInput, Refused
 from workhorse.model.filters import JobFilter
 from workhorse.model.records import Job
 from workhorse.model.text import checked_number
 from workhorse.model.times import Duration, optional_seconds
-from workhorse.store.jobs import job_queries
 from workhorse.testing.borrowed_store import BorrowedStore
 from workhorse.testing.clock import on_the_tests_clock
 from workhorse.testing.fresh_store import fresh_store

@@ -10,9 +10,9 @@ from sqlalchemy.util import await_only
 from workhorse.db.connection import Connection
 from workhorse.host import private_names
 from workhorse.model.errors import InvalidInput
-from workhorse.store.migrations import check
-from workhorse.store.schema import meta
-from workhorse.store.store import Store
+from workhorse.tables import check
+from workhorse.tables.schema import meta
+from workhorse.tables.store import Store
 from workhorse.transactions import nested_callers
 from workhorse.transactions.threads import OwnThread
 

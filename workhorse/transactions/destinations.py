@@ -22,12 +22,12 @@ import sqlalchemy
 from sqlalchemy import exc
 from sqlalchemy.util.concurrency import in_greenlet
 
+from workhorse.core import enqueue
+from workhorse.core.enqueue import NewJob
 from workhorse.db.connection import Connection
 from workhorse.model.errors import InvalidInput, WorkhorseError
 from workhorse.model.records import Enqueued
-from workhorse.store.jobs import enqueue
-from workhorse.store.jobs.enqueue import NewJob
-from workhorse.store.store import Store
+from workhorse.tables.store import Store
 from workhorse.transactions import callers, threads
 from workhorse.transactions.after_commit import after_commit
 from workhorse.transactions.transaction import Transaction

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from workhorse.core.enqueue import NewJob
 from workhorse.db.connection import Connection
 from workhorse.model.records import Enqueued
-from workhorse.store.jobs.enqueue import NewJob
-from workhorse.store.store import Store
+from workhorse.tables.store import Store
 from workhorse.transactions.destinations import BorrowedTransaction
 from workhorse.transactions.transaction import Transaction
 

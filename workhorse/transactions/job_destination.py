@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager
 from threading import Lock
 from typing import Protocol, TypeVar, cast
 
+from workhorse.core.enqueue import NewJob
 from workhorse.db.connection import Connection
 from workhorse.model.records import Enqueued
-from workhorse.store.jobs.enqueue import NewJob
 from workhorse.transactions.destinations import Destination, SharedTransaction
 from workhorse.transactions.job_transaction import JobTransaction
 from workhorse.transactions.transaction import Transaction

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Table, select
 
+from workhorse.core.enqueue import NewJob
 from workhorse.db.connection import Connection
 from workhorse.db.database import Database
 from workhorse.db.dialects.base import Dialect
+from workhorse.keys import deadlines, unique_keys
 from workhorse.model.records import Enqueued
-from workhorse.store.jobs import deadlines, unique_keys
-from workhorse.store.jobs.enqueue import NewJob
-from workhorse.store.schema import batches, jobs
+from workhorse.tables.schema import batches, jobs
 from workhorse.transactions.job_connection import JobConnection
 
 T = TypeVar("T")

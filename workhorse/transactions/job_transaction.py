@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import Engine
 from sqlalchemy.exc import InvalidRequestError
 
+from workhorse.core import finish
+from workhorse.core.enqueue import NewJob
+from workhorse.core.queues import nudges
 from workhorse.db.connection import Connection
 from workhorse.db.database import Database
 from workhorse.model.attempts import Claim
 from workhorse.model.errors import ClaimLost
 from workhorse.model.records import Enqueued
-from workhorse.store.jobs import finish, results
-from workhorse.store.jobs.enqueue import NewJob
-from workhorse.store.queues import nudges
+from workhorse.results import result_rows
 from workhorse.transactions.job_connection import JobConnection, Waiting
 from workhorse.transactions.job_enqueues import JobEnqueues
 from workhorse.transactions.session_factories import new_session
@@ -31,7 +32,7 @@ def _insist(is_owner: bool) -> None:
 def write_success(conn: Connection, claim: Claim, result: str | None, *, may_commit: bool) -> Callable[[], None] | None:
     """Writes the job's end in its own transaction. If the last write can carry the commit, it returns that call."""
     if result is not None:
-        results.write(conn, [(claim, result)])
+        result_rows.write(conn, [(claim, result)])
     if claim.queue is not None:  # This snapshot may be too old to settle the queue.
         nudges.add(conn, [claim.queue], claim.priority)
     if may_commit and conn.direct and conn.sql.commits_with_update:

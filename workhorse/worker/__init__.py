@@ -1,1 +1,1 @@
-"""The worker: it claims jobs, runs them, and proves that it lives."""
+"""A worker: it puts the core and the features' duties together, starts them, and stops them."""

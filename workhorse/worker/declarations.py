@@ -4,15 +4,16 @@ from collections.abc import Collection
 
 import msgspec
 
+from workhorse.core.attempt.context import Context
+from workhorse.core.liveness.worker_rows import Profile
+from workhorse.core.queues import queue_settings
 from workhorse.db.dialects.base import LOCK_WAIT
-from workhorse.model.registry import Registry
+from workhorse.history import recorder
+from workhorse.history.checksums import code_of
 from workhorse.model.settings import MAX_POOL_SIZE, WorkerSettings
-from workhorse.store.migrations import steps
-from workhorse.store.queues import queue_settings
-from workhorse.store.workers.worker_rows import Profile
-from workhorse.worker import declared_schedules, recorder
-from workhorse.worker.checksums import code_of
-from workhorse.worker.context import Context
+from workhorse.registry import Registry
+from workhorse.schedules import declared_schedules
+from workhorse.tables import steps
 
 DEFAULT_POOL_SIZE = 10
 _START_PATIENCE = 300

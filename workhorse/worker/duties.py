@@ -10,23 +10,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from workhorse.batches import batch_rows
+from workhorse.core.attempt import live_notes
+from workhorse.core.attempt.attempt import Attempt
+from workhorse.core.attempt.context import Context
+from workhorse.core.liveness import leases
+from workhorse.core.liveness.heartbeat import BEAT_EVERY, Heartbeat
+from workhorse.core.liveness.rescue import Rescue
+from workhorse.core.periodic import Periodic
+from workhorse.core.queues.sweep import Sweep
+from workhorse.core.reporter import Reporter
 from workhorse.db.dialects.base import LOCK_WAIT
+from workhorse.history.recorder import Recorder
 from workhorse.model.times import SECOND
-from workhorse.store.batches import batch_rows
-from workhorse.store.monitoring import leases
-from workhorse.store.queues.sweep import Sweep
-from workhorse.store.schedules import schedule_rows
-from workhorse.store.workers import stacks
-from workhorse.worker import live_notes
-from workhorse.worker.attempt import Attempt
-from workhorse.worker.context import Context
+from workhorse.schedules import schedule_rows
+from workhorse.stacks import mailboxes
+from workhorse.stacks.sampler import SAMPLE_EVERY, Sampler
 from workhorse.worker.declarations import Declarations
-from workhorse.worker.heartbeat import BEAT_EVERY, Heartbeat
-from workhorse.worker.periodic import Periodic
-from workhorse.worker.recorder import Recorder
-from workhorse.worker.reporter import Reporter
-from workhorse.worker.rescue import Rescue
-from workhorse.worker.sampler import SAMPLE_EVERY, Sampler
 
 _LEASE = "tidying_lease"  # Version 0.2 tidies under this name, so during a deploy only one version does.
 # Seconds
@@ -79,7 +79,7 @@ class Duties:
             Duty("forgotten queues", Sweep(store).nudge_forgotten, _TIDY_EVERY, leader_only=True),
             Duty("dead workers", rescue.forget_long_dead, _TIDY_EVERY, leader_only=True),
             Duty("empty batches", prune_batches, _TIDY_EVERY, leader_only=True),
-            Duty("old stacks", partial(stacks.sweep, store), 2 * _TIDY_EVERY, leader_only=True),
+            Duty("old stacks", partial(mailboxes.sweep, store), 2 * _TIDY_EVERY, leader_only=True),
         ]
 
     def by_thread(self) -> list[list[Periodic]]:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import psutil
 
+from workhorse.core.attempt.context import Context
 from workhorse.model.errors import DatabaseError
-from workhorse.worker.context import Context
 
 
 class Health:

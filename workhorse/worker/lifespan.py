@@ -7,10 +7,10 @@ import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from workhorse.core.attempt import hooks
+from workhorse.core.attempt.async_hooks import HookTask
+from workhorse.core.attempt.context import Context
 from workhorse.model.errors import WorkhorseError
-from workhorse.worker import hooks
-from workhorse.worker.async_hooks import HookTask
-from workhorse.worker.context import Context
 
 log = logging.getLogger("workhorse.worker")
 

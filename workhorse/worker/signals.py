@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
-from workhorse.worker import forked
+from workhorse.core.attempt import forked
 
 
 @contextlib.contextmanager

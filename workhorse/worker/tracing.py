@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Mapping
 from typing import Literal
 
+from workhorse.core.attempt.current_job import CurrentJob
 from workhorse.model.errors import JobCancelled, JobTimeout
 from workhorse.model.meta import Enqueuing
 from workhorse.model.retries import Snooze, signal_in
-from workhorse.worker.current_job import CurrentJob
 
 Ending = Literal["snoozed", "cancelled", "retrying", "failed"]
 

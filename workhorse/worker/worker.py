@@ -13,30 +13,30 @@ from typing import Self
 
 import msgspec
 
+from workhorse.alerts.dispatching import Dispatching
+from workhorse.core.attempt import job_logs
+from workhorse.core.attempt.attempt import Attempt, running
+from workhorse.core.attempt.callbacks import Callbacks
+from workhorse.core.attempt.context import Context
+from workhorse.core.attempt.job_loop import wait_aside
+from workhorse.core.liveness.crash_record import CrashRecord
+from workhorse.core.liveness.heartbeat import BEAT_EVERY, Heartbeat
+from workhorse.core.liveness.worker_rows import Identity
+from workhorse.core.overruns import Overruns
+from workhorse.core.periodic import Periodic, repeat
+from workhorse.core.poller import Poller
+from workhorse.core.reporter import Reporter
+from workhorse.core.watchdog import TICK, Watchdog
 from workhorse.db.database import Contention
 from workhorse.model.errors import ClaimLost, DatabaseError, JobTimeout, Refused, WorkhorseError
-from workhorse.store.workers.worker_rows import Identity
-from workhorse.worker import job_logs
-from workhorse.worker.attempt import Attempt, running
-from workhorse.worker.callbacks import Callbacks
-from workhorse.worker.context import Context
-from workhorse.worker.crash_record import CrashRecord
+from workhorse.runners.command import GRACE
+from workhorse.runners.process.runner import refuse_worker_in_child
 from workhorse.worker.declarations import Declarations
-from workhorse.worker.dispatching import Dispatching
 from workhorse.worker.duties import Duties
 from workhorse.worker.green import refuse_green_threads
 from workhorse.worker.health import Health
-from workhorse.worker.heartbeat import BEAT_EVERY, Heartbeat
-from workhorse.worker.job_loop import wait_aside
 from workhorse.worker.lifespan import Lifespan
-from workhorse.worker.overruns import Overruns
-from workhorse.worker.periodic import Periodic, repeat
-from workhorse.worker.poller import Poller
-from workhorse.worker.reporter import Reporter
-from workhorse.worker.runners.command import GRACE
-from workhorse.worker.runners.process.runner import refuse_worker_in_child
 from workhorse.worker.signals import stopped_by_signals
-from workhorse.worker.watchdog import TICK, Watchdog
 
 log = logging.getLogger("workhorse.worker")
 

@@ -13,7 +13,7 @@ from workhorse import DatabaseError, JobFilter, NotFound, Refused
 from workhorse.db.database import Duplicate
 from workhorse.model.states import FAILED, FINISHED
 from workhorse.ops.jobs import Verb
-from workhorse.store import schema
+from workhorse.tables import schema
 
 JOB_VERBS = get_args(Verb)
 VERBS = {

@@ -8,7 +8,7 @@ from sqlalchemy.dialects.oracle.base import RESERVED_WORDS
 
 from workhorse.db.columns import LongText
 from workhorse.db.dialects.oracle import Oracle
-from workhorse.store import schema
+from workhorse.tables import schema
 
 # SQLAlchemy does not quote these.
 RESERVED = RESERVED_WORDS | {"ACCESS", "ADD", "AUDIT", "COLUMN", "FILE", "INITIAL", "ONLINE", "ROW", "ROWID", "ROWNUM"}

@@ -15,22 +15,27 @@ from sqlalchemy import create_engine, text
 
 from tests.db.dialects import oracle_rules
 from tests.db.dialects.oracle_stand_in import Sent, Server, oracle_error
-from tests.store.tour import UNDISTURBED_JOB, Tour
+from tests.db.tour.tour import UNDISTURBED_JOB, Tour
 from tests.support.tables import create_entries, write, written
-from workhorse import Workhorse, current_job, store
+from workhorse import Workhorse, current_job
+from workhorse.batches import batch_rows
+from workhorse.core import claim, exchange, survey
+from workhorse.core.enqueue import NewJob
 from workhorse.db.database import Contention
 from workhorse.db.dialects import oracle
 from workhorse.model.errors import ClaimLost, DatabaseError, SchemaError
 from workhorse.model.options import JobOptions
-from workhorse.store import exchange
-from workhorse.store.batches import batch_rows
-from workhorse.store.jobs import claim, survey
-from workhorse.store.jobs.enqueue import NewJob
 from workhorse.testing import sandbox
 from workhorse.transactions.job_transaction import JobTransaction
 
-PACKAGE = Path(store.__file__).parents[1]
-FILES = [*PACKAGE.glob("store/**/*.py"), *PACKAGE.glob("transactions/**/*.py"), Path(oracle.__file__)]
+PACKAGE = Path(oracle.__file__).parents[2]
+# Every file that has a connection of ours can send a statement.
+FILES = [
+    path
+    for path in PACKAGE.glob("**/*.py")
+    if not {"db", "django", "testing"} & set(path.relative_to(PACKAGE).parts)
+    if "workhorse.db.connection" in path.read_text() or path.parent.name in ("tables", "transactions")
+] + [Path(oracle.__file__)]
 SOURCES = {str(path): ast.parse(path.read_text()) for path in FILES}
 SENDERS = {"rows", "run", "insert", "execute", "executemany", "exec_driver_sql", "scalar", "command"}
 # What only other databases reach: the name of a class or function, or the beginning of a call.
@@ -93,7 +98,7 @@ def in_functions(is_wanted):
 
 def assert_none(missed):
     shown = [f"{Path(path).name}:{node.lineno} in {within.name}: {ast.unparse(node)}" for path, within, node in missed]
-    assert not shown, "\n".join(["extend tests/store/tour.py so that it reaches:", *shown])
+    assert not shown, "\n".join(["extend tests/db/tour/tour.py so that it reaches:", *shown])
 
 
 def test_the_tour_passes_every_place_that_sends_a_statement(toured):

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from workhorse.model.batches import Batch
+from workhorse.batches.records import Batch
+from workhorse.history.records import MISSED, Run
 from workhorse.model.errors import Refused
 from workhorse.model.records import WorkerInfo
-from workhorse.model.summaries import MISSED, Run
 from workhorse.model.text import counted
 from workhorse.model.words import batch_label, batch_progress
 from workhorse_tui.interface import Console

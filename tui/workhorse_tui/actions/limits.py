@@ -3,8 +3,8 @@
 import threading
 from functools import partial
 
+from workhorse.limits.rates import checked_burst, checked_rate
 from workhorse.model.errors import Refused
-from workhorse.model.rates import checked_burst, checked_rate
 from workhorse.model.records import Queue
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from workhorse.model.catch_up import NEVER
 from workhorse.model.records import ResumePreview
 from workhorse.model.text import counted
+from workhorse.schedules.catch_up import NEVER
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key
 from workhorse_tui.lines import Line, span

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from workhorse.model import reruns
+from workhorse.arguments import edits
 from workhorse.model.errors import InvalidInput, WorkhorseError
 from workhorse.model.options import NO_QUEUE
 from workhorse.model.records import Job
@@ -48,7 +48,7 @@ class _Editor:
         job, shown = self._job, self._shown
         if not re.fullmatch("-?[0-9]{1,10}", priority):
             raise InvalidInput("the priority must be a whole number")
-        given = reruns.parse(arguments or None)
+        given = edits.parse(arguments or None)
         changes = {key: one for key, one in given.items() if key not in shown or as_json(one) != as_json(shown[key])}
         options: dict[str, Any] = {"queue": queue or NO_QUEUE} if (queue or NO_QUEUE) != (job.queue or NO_QUEUE) else {}
         options |= {"priority": int(priority)} if int(priority) != job.priority else {}

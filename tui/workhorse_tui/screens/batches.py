@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from workhorse.model.batches import Batch
+from workhorse.batches.records import Batch
 from workhorse.model.filters import JobFilter
 from workhorse.model.states import EXPIRED, FAILED
 from workhorse.model.values import as_id

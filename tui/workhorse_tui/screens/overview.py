@@ -8,9 +8,9 @@ from textual.app import ComposeResult
 from textual.widget import Widget
 
 from workhorse.model.filters import JobFilter
-from workhorse.model.problems import Problem
 from workhorse.model.records import Job, Queue, WorkerInfo
 from workhorse.model.words import queue_word
+from workhorse.problems.kinds import Problem
 from workhorse_tui import cells
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key, turn_of

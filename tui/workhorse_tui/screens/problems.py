@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from workhorse.model.options import NO_QUEUE
-from workhorse.model.problems import Problem
 from workhorse.model.records import Queue
 from workhorse.model.text import counted
+from workhorse.problems.kinds import Problem
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key, hints
 from workhorse_tui.lines import Line, Span, blank, cut, heading, labelled, span, wrap

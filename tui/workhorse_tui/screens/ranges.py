@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
-from workhorse.model.summaries import Deploy
+from workhorse.history.records import Deploy
 from workhorse.model.times import seconds
 from workhorse_tui.charts import DEPLOY
 from workhorse_tui.keys import Key

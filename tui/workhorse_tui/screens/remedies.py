@@ -3,8 +3,8 @@
 import re
 
 from workhorse.model.options import NO_QUEUE
-from workhorse.model.problems import Problem
 from workhorse.model.states import FINISHED, WAITING
+from workhorse.problems.kinds import Problem
 from workhorse_tui.actions.bulk import matching_key
 from workhorse_tui.actions.confirmed import cancel_batch_key, make_up_key, replace_key, run_now_key, worker_actions
 from workhorse_tui.actions.limits import limit_keys

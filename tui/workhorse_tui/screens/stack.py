@@ -5,9 +5,9 @@ from functools import partial
 
 from workhorse.model.errors import WorkhorseError
 from workhorse.model.records import Job
-from workhorse.model.stacks import Frame, Stack
 from workhorse.model.states import HELD, STARTED
 from workhorse.model.times import brief
+from workhorse.stacks.records import Frame, Stack
 from workhorse_tui.actions.confirmed import replace_key
 from workhorse_tui.actions.jobs import job_keys
 from workhorse_tui.interface import Console

@@ -7,10 +7,10 @@ from typing import Any
 
 from textual.app import ComposeResult
 
-from workhorse.model import summaries
+from workhorse.history import records as summaries
+from workhorse.history.records import KEPT_FOR, MADE_UP, MISSED, OUTAGE, Run, Track
 from workhorse.model.errors import InvalidInput
 from workhorse.model.moments import read_past
-from workhorse.model.summaries import KEPT_FOR, MADE_UP, MISSED, OUTAGE, Run, Track
 from workhorse.model.times import seconds
 from workhorse_tui.actions.confirmed import run_occurrence_key
 from workhorse_tui.charts import Axis

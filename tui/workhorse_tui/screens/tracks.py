@@ -3,7 +3,7 @@
 from datetime import datetime
 from itertools import product
 
-from workhorse.model.summaries import MADE_UP, MISSED, Run, Timeline, Track
+from workhorse.history.records import MADE_UP, MISSED, Run, Timeline, Track
 from workhorse.model.times import brief
 from workhorse_tui import cells
 from workhorse_tui.charts import Axis, merged

@@ -7,8 +7,8 @@ from typing import Any
 
 from textual.app import ComposeResult
 
+from workhorse.history.records import Deploy, JobType, SlowRun
 from workhorse.model.filters import JobFilter
-from workhorse.model.summaries import Deploy, JobType, SlowRun
 from workhorse.model.times import brief
 from workhorse_tui import cells
 from workhorse_tui.actions.pausing import name_pause_key

@@ -1,0 +1,14 @@
+"""The statements of a schedule that runs at each boot."""
+
+from workhorse.model.options import JobOptions
+from workhorse.schedules import boots, schedule_rows
+from workhorse.schedules.declaration import declare
+
+
+def boot_a_host(tour):
+    declared = {"at-boot": declare("at-boot", "{}", JobOptions(), {"cron": "@reboot"})}
+    tour.store.write(lambda conn: schedule_rows.declare(conn, declared, rewrite=True))
+    for _ in range(2):
+        tour.store.write(boots.fire, "at-boot", "host", "first boot", None)
+    [job] = tour.app.jobs.list(schedule="at-boot")
+    tour.app.jobs.cancel(job.id)

@@ -1,0 +1,21 @@
+"""The statements of those who wait for a job, and of a sandbox."""
+
+from tests.support.exchanges import ByHand
+from workhorse.model.attempts import Outcome
+from workhorse.results import endings
+from workhorse.testing import time_travel
+
+
+def wait_for_results(tour):
+    app, store = tour.app, tour.store
+    id = app.job(lambda: None, name="awaited").enqueue().id
+    assert store.read(endings.unfinished, [id]) == {id} and store.read(endings.queue_of, id) is None
+    by_hand = ByHand(store, ["awaited"])
+    by_hand.poll(0, [Outcome(*by_hand.poll(1).claims, "succeeded", result='{"result":1}')])
+    assert store.read(endings.standings, [id])[id].result and app.jobs.get(id).result == 1
+    app.jobs.reset(id)
+    store.write(time_travel.put_back, *by_hand.poll(1).claims)
+    store.write(time_travel.skip, 1)
+    app.jobs.cancel(id)
+    assert store.read(endings.standings, [id])[id].failed
+    app.jobs.delete(id)

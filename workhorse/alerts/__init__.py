@@ -1,0 +1,1 @@
+"""Tells people and programs when a problem begins and when it ends."""

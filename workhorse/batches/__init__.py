@@ -1,0 +1,1 @@
+"""Batches: jobs that were enqueued together, and the one that runs after the last of them."""

@@ -1,0 +1,1 @@
+"""What every job goes through, from its enqueue to its outcome. Start with exchange.py."""

@@ -1,0 +1,134 @@
+"""The event loop of a worker's async jobs: the caller's, or one that starts with the first job that needs it."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any
+
+from workhorse.core.attempt import portal
+
+_SHADOWED = ("create_task", "run_in_executor")
+_fitting = threading.Lock()
+_fittings: dict[asyncio.AbstractEventLoop, "_Fittings"] = {}  # Several workers may share the caller's loop.
+
+
+class JobLoop:
+    portals: portal.Portals  # It is there once there is a loop.
+
+    def __init__(self) -> None:
+        self._starting = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self.is_borrowed = self._is_closing = False
+
+    def borrow(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.is_borrowed = True
+        self._fit(loop)
+
+    def get(self) -> asyncio.AbstractEventLoop:
+        with self._starting:
+            return self._loop or self._start()
+
+    def inbox(self) -> SimpleQueue[Any]:
+        """Makes a queue on which a thread waits for the loop. In a job's process, that wait is what runs the loop."""
+        return SimpleQueue()
+
+    @property
+    def runs_here(self) -> bool:
+        """Whether the caller is on this loop, and so must not wait for it."""
+        try:
+            return asyncio.get_running_loop() is self._loop
+        except RuntimeError:
+            return False
+
+    def close(self) -> None:
+        if loop := self._loop:
+            with _fitting:
+                _fittings[loop].workers -= 1
+                if not _fittings[loop].workers:
+                    _fittings.pop(loop).remove()
+            if not self.is_borrowed:
+                loop.call_soon_threadsafe(self._stop, loop)
+
+    def _start(self) -> asyncio.AbstractEventLoop:
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=self._serve, args=(loop,), name="workhorse-loop", daemon=True).start()
+        self._fit(loop)
+        return loop
+
+    def _fit(self, loop: asyncio.AbstractEventLoop) -> None:
+        with _fitting:
+            fittings = _fittings[loop] = _fittings.get(loop) or _Fittings(loop, self.is_borrowed)
+            fittings.workers += 1
+        self._loop, self.portals = loop, fittings.portals
+
+    def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            asyncio.set_event_loop(runner.get_loop())
+            while not self._is_closing:
+                # A task that exits, or stops the loop, must not end it for all.
+                with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                    loop.run_forever()
+
+    def _stop(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._is_closing = True
+        loop.stop()
+
+
+async def wait_aside(wait: Callable[[], object], on_cancel: Callable[[], None]) -> None:
+    """Calls `wait` in a thread of its own. A cancel is raised only once that has returned."""
+    thread, cancel = ThreadPoolExecutor(1, "workhorse-waiting"), None
+    waiting = asyncio.wrap_future(thread.submit(wait))
+    thread.shutdown(wait=False)
+    while not waiting.done():
+        try:
+            await asyncio.wait([waiting])
+        except asyncio.CancelledError as error:
+            cancel = error
+            on_cancel()
+    if raised := cancel or waiting.exception():
+        raise raised
+
+
+class _Fittings:
+    """Shadows two methods of a loop, to see what jobs start on it. All other callers pass straight through.
+
+    A task factory and a default executor cannot serve: they are the application's to set, at any time.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, is_borrowed: bool) -> None:
+        self.portals, self.workers = portal.Portals(), 0
+        self._loop, self._is_borrowed = loop, is_borrowed
+        self._create_task, self._run_in_executor = loop.create_task, loop.run_in_executor
+        self._earlier = {name: vars(loop)[name] for name in _SHADOWED if name in vars(loop)}
+        vars(loop).update({name: getattr(self, name) for name in _SHADOWED})
+
+    def remove(self) -> None:
+        for name in _SHADOWED:
+            vars(self._loop).pop(name, None)
+        vars(self._loop).update(self._earlier)
+        self.portals.threads.shutdown(wait=False)
+
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        """Gives each task that a job creates a portal too, since it may use the job's session."""
+        if (self._is_borrowed and portal.pacer.get() is None) or not asyncio.iscoroutine(coro):
+            return self._create_task(coro, **options)
+        task = self._create_task(self.portals.call(self._await, coro), **options)
+        task.add_done_callback(lambda _: coro.close())  # It never began if the task was cancelled at once.
+        return task
+
+    def _await(self, coroutine: Any) -> Any:
+        try:
+            return portal.wait_for(coroutine, portal.pacer.get())
+        except SystemExit as error:
+            if not self._is_borrowed:
+                raise
+            raise RuntimeError(f"a task of the job raised {error!r}") from error  # It would end the application.
+
+    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+        """Hands a call of `asyncio.to_thread` to the job that makes it."""
+        if executor is None and (job := portal.pacer.get()):
+            executor = job.executor()
+        return self._run_in_executor(executor, func, *args)

@@ -1,0 +1,283 @@
+"""Inserting jobs. This runs in users' transactions, so it locks no row that a worker would wait for."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+from sqlalchemy import ColumnElement, bindparam, case, insert, literal_column, select
+from sqlalchemy.exc import DBAPIError
+
+from workhorse.core.expressions import job, number
+from workhorse.core.queues import nudges
+from workhorse.db.connection import Connection
+from workhorse.db.database import Database, Duplicate
+from workhorse.db.dialects.base import Dialect
+from workhorse.db.group_commit import WriteAlone
+from workhorse.keys import deadlines, debouncing, unique_keys
+from workhorse.keys.unique_keys import Holding
+from workhorse.model.options import JobOptions
+from workhorse.model.records import Enqueued
+from workhorse.model.states import LATER, PARKED, READY
+from workhorse.model.times import SECOND
+from workhorse.tables.schema import RUN_OPEN, const, jobs
+
+# These keep one statement well under MySQL's packet limit, even with every character escaped twice.
+_CHARACTERS_PER_INSERT = 400_000
+_ROWS_PER_INSERT = 5_000
+# Jobs that differ take a round trip each, so a server gets a few groups of them side by side.
+_GROUPS_AT_ONCE = 4
+
+
+def lane(name: str, queue: str | None) -> str:
+    """Returns the column `lane`: the job's name, behind + with a queue and - without."""
+    return ("-" if queue is None else "+") + name
+
+
+def _columns(sql: Dialect, given: tuple[str, ...]) -> dict[str, ColumnElement[Any]]:
+    """Returns the value of each column. Only the options that are set appear in the statement."""
+    row: dict[str, ColumnElement[Any]] = {
+        name: bindparam(f"new_{name}", type_=job[name].type) for name in given if name not in ("delay", "expires_after")
+    }
+    phase, priority = const(PARKED if "queue" in given else READY), row.get("priority", const(0))
+    row |= {"created_at": sql.now, "phase": phase, "sort_key": priority}
+    if "delay" in given:
+        row["perform_at"] = sql.now + number("new_delay")
+    if "waits_for" in given:  # The timer that makes it due looks whether its twin has finished.
+        row |= {"phase": const(LATER), "sort_key": row.get("perform_at", sql.now)}
+    elif "perform_at" in row:
+        is_due = row["perform_at"] <= sql.now
+        row["phase"] = case((is_due, phase), else_=const(LATER))
+        row["sort_key"] = case((is_due, priority), else_=row["perform_at"])
+    row.setdefault("perform_at", sql.now)
+    if "expires_after" in given:
+        row.setdefault("expires_at", row["perform_at"] + number("new_expires_after"))
+    if "expires_at" in row:
+        row["deadline"] = row["expires_at"]
+    if "schedule" in given:
+        row["run_status"] = const(RUN_OPEN)
+    return row
+
+
+def _insert_one(sql: Dialect, given: tuple[str, ...], with_new_key: bool = False) -> Any:
+    row = insert(jobs).values(**_columns(sql, given), arguments=bindparam("new_arguments", type_=job.arguments.type))
+    return sql.insert_both(row.inline(), unique_keys.insert_new) if with_new_key else row
+
+
+def _insert_with_nudge(sql: Dialect, given: tuple[str, ...]) -> Any:
+    return sql.insert_both(_insert_one(sql, given).inline(), lambda _: nudges.insert_one(sql))
+
+
+def _insert_many(sql: Dialect, given: tuple[str, ...]) -> Any:
+    row = {**_columns(sql, given), "arguments": literal_column("value")}
+    rows = select(*(value.label(f"c_{name}") for name, value in row.items()))
+    return insert(jobs).from_select(list(row), rows.select_from(sql.each("argument_list"))).returning(job.id)  # type: ignore[arg-type]
+
+
+class NewJob:
+    """A job's name and options, ready to be inserted with any arguments."""
+
+    def __init__(self, name: str, options: JobOptions) -> None:
+        self.name = name
+        self.options = options
+        self.has_key = options.unique_key is not None or options.debounce_key is not None
+        given = {"name": name, "lane": lane(name, options.queue), **msgspec.to_builtins(options)}
+        self._given = tuple(given)
+        self._values = {f"new_{name}": value for name, value in given.items()}
+        self._statement = (_insert_one, self._given)
+
+    def seems_due(self) -> bool:
+        """Returns whether the job is due by this host's clock, which is good enough for waking a worker."""
+        options = self.options
+        return not options.delay and (options.perform_at is None or options.perform_at <= time.time() * SECOND)
+
+    def receipt(self, id: int) -> Enqueued:
+        return Enqueued(id, self.name, self.options.queue, self.options.priority)
+
+    def insert_plain(self, conn: Connection, arguments: str) -> int:
+        return conn.insert(self._statement, {**self._values, "new_arguments": arguments})
+
+    def insert_with_nudge(self, conn: Connection, arguments: str) -> Enqueued:
+        """Inserts a job that has a queue and no key, in one message. It needs `has_insert_both`."""
+        values = {**self._values, "urgency": self.options.priority, "of_queue": self.options.queue}
+        return self.receipt(conn.only_value((_insert_with_nudge, self._given), **values, new_arguments=arguments))
+
+    def insert_under_new_key(self, conn: Connection, arguments: str) -> Enqueued | None:
+        """Returns the twin, or the job, committed in one message. Returns None if that cannot be: call `insert`."""
+        key = str(self.options.unique_key)
+        taker, twin = unique_keys.last_taker(conn, key)
+        if taker is not None or not conn.direct:
+            return twin
+        statement = (_insert_one, self._given, True)
+        return self.receipt(conn.only_value(statement, **self._values, new_arguments=arguments, wanted=key))
+
+    def insert(
+        self,
+        conn: Connection,
+        argument_list: Sequence[str],
+        *,
+        outside: Database | None = None,
+        ids: Sequence[int] | None = None,
+    ) -> list[Enqueued]:
+        """Inserts a job for each of the arguments, under `ids` if those were reserved.
+
+        A borrowed connection may have an old snapshot, so the latest commits are then read through `outside`.
+        """
+        options = self.options
+        if options.unique_key is not None:
+            found = self._lock_key(conn, options.unique_key, outside)
+            if found.twin and found.is_overdue:  # It will expire, unless a claim got to it in its last instant.
+                return self.changed(waits_for=found.twin.id)._insert_rows(conn, argument_list, ids)
+            if found.twin:
+                return [found.twin]
+        if options.debounce_key is not None:
+            return [self._debounce(conn, options.debounce_key, argument_list[0], outside, ids)]
+        return self._insert_rows(conn, argument_list, ids)
+
+    def changed(self, **changes: Any) -> "NewJob":
+        """Returns a copy with these fields of its options replaced."""
+        return NewJob(self.name, msgspec.structs.replace(self.options, **changes))
+
+    def _debounce(
+        self, conn: Connection, key: str, arguments: str, outside: Database | None, ids: Sequence[int] | None
+    ) -> Enqueued:
+        held = debouncing.lock(conn, self.name, key)
+        twin, ahead = debouncing.merge(conn, held, arguments, self.options, outside)
+        if twin:
+            return twin
+        (receipt,) = (self.changed(waits_for=ahead) if ahead else self)._insert_rows(conn, [arguments], ids)
+        debouncing.take(conn, held, receipt.id, ahead)
+        return receipt
+
+    def _insert_rows(self, conn: Connection, argument_list: Sequence[str], ids: Sequence[int] | None) -> list[Enqueued]:
+        options = self.options
+        if ids is not None:
+            for id, arguments in zip(ids, argument_list, strict=True):
+                conn.run((_insert_one, (*self._given, "id")), **self._values, new_id=id, new_arguments=arguments)
+        elif len(argument_list) == 1 or conn.sql.each("argument_list") is None:
+            ids = [self.insert_plain(conn, arguments) for arguments in argument_list]
+        else:
+            ids = [id for chunk in _chunks(argument_list) for id in self._insert_chunk(conn, chunk)]
+        if options.unique_key is not None:
+            unique_keys.take(conn, options.unique_key, ids[0])
+        if options.queue is not None and not options.delay:
+            nudges.add(conn, [options.queue], options.priority)
+        name, queue, priority = self.name, options.queue, options.priority
+        return [Enqueued(id, name, queue, priority) for id in ids]
+
+    def _insert_chunk(self, conn: Connection, argument_list: Sequence[str]) -> list[int]:
+        rows = conn.rows((_insert_many, self._given), **self._values, argument_list=argument_list)
+        return sorted([id for (id,) in rows])
+
+    def _lock_key(self, conn: Connection, key: str, outside: Database | None) -> Holding:
+        """Returns who holds the key. With no twin or an overdue one, the key is ours until the transaction ends."""
+        if outside and conn.sql.sees_latest_commits(conn):
+            outside = None  # Behind a pooler, jobs that each wait for a second connection would wait for ever.
+        may_be_too_old = outside is not None and conn.sql.refuses_rows_newer_than_snapshot
+
+        def look(through: Database | None) -> Holding:
+            """Reads who holds the key, and has a waiting twin last for as long as this job would."""
+            found = through.read(unique_keys.holding, key) if through else unique_keys.holding(conn, key)
+            if found.twin is None or found.twin.id == self.options.waits_for:
+                return Holding(found.taker)
+            if found.time_left is None:
+                return found
+            # The UPDATE has the last word, since this very transaction may have moved the deadline already.
+            extend = partial(deadlines.extend, twin=found.twin.id, fresh=self.options)
+            lasts = through.write(extend) if through and may_be_too_old else extend(conn)
+            return found._replace(time_left=None if lasts else 0)
+
+        found = look(outside)
+        if found.twin and not found.is_overdue:
+            return found
+        if outside is None and conn.sql.holds_write_lock(conn.raw):  # That lock keeps all twins out.
+            return found
+        try:
+            with conn.sqlalchemy.begin_nested() if may_be_too_old else contextlib.nullcontext():
+                taker = unique_keys.lock(conn, key)
+        except DBAPIError as error:
+            if may_be_too_old and conn.sql.is_contention(error.orig or error):
+                found = look(outside)
+                if found.twin and not found.is_overdue:
+                    return found
+            raise
+        if taker is None:
+            return Holding()
+        found = look(outside)
+        # If they differ, this very transaction took the key a moment ago.
+        return found if found.taker == taker else look(None)
+
+
+class NewJobsWithMeta(NewJob):
+    """The jobs of one `enqueue_many`, to which the hooks have given different `meta`."""
+
+    def __init__(self, name: str, options: JobOptions, metas: Sequence[str | None]) -> None:
+        super().__init__(name, options)
+        self._metas = metas
+
+    def changed(self, **changes: Any) -> NewJob:
+        return NewJobsWithMeta(self.name, msgspec.structs.replace(self.options, **changes), self._metas)
+
+    def insert(
+        self,
+        conn: Connection,
+        argument_list: Sequence[str],
+        *,
+        outside: Database | None = None,
+        ids: Sequence[int] | None = None,
+    ) -> list[Enqueued]:
+        receipts: list[Enqueued] = []
+        for meta, alike in itertools.groupby(self._metas):
+            part = slice(len(receipts), len(receipts) + len(list(alike)))
+            receipts += (
+                super().changed(meta=meta).insert(conn, argument_list[part], outside=outside, ids=ids and ids[part])
+            )
+        return receipts
+
+
+def _chunks(argument_list: Sequence[str]) -> Iterator[Sequence[str]]:
+    start = size = 0
+    for end, arguments in enumerate(argument_list, 1):
+        size += len(arguments)
+        if size > _CHARACTERS_PER_INSERT or end - start == _ROWS_PER_INSERT or end == len(argument_list):
+            yield argument_list[start:end]
+            start, size = end, 0
+
+
+def commit(database: Database, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]:
+    """Inserts the jobs in a transaction of our own, which single jobs share with those of other threads."""
+    sql, options = database.sql, new.options
+    if len(argument_list) == 1 and not new.has_key:
+        call = new, argument_list[0]
+        if not sql.has_each:
+            return _commit_group(database, [call])
+        kind = 0 if sql.single_writer else hash((new.name, options)) % _GROUPS_AT_ONCE
+        return [database.group_commit.submit(kind, call, partial(_commit_group, database))]
+    if options.unique_key is not None and options.queue is None and not options.waits_for and sql.has_insert_both:
+        with contextlib.suppress(Duplicate):  # A twin came in between.
+            if receipt := database.write(new.insert_under_new_key, argument_list[0], atomic=False):
+                return [receipt]
+    return database.write(new.insert, argument_list)
+
+
+def _commit_group(database: Database, calls: list[tuple[NewJob, str]]) -> list[Enqueued]:
+    new, arguments = calls[0]
+    if len(calls) == 1 and new.options.queue is None:  # One INSERT needs no BEGIN and COMMIT.
+        return [new.receipt(database.write(new.insert_plain, arguments, atomic=False))]
+    return database.write(_insert_group, calls)
+
+
+def _insert_group(conn: Connection, calls: list[tuple[NewJob, str]]) -> list[Enqueued]:
+    receipts = []
+    try:
+        for _, alike in itertools.groupby(calls, lambda call: (call[0].name, call[0].options)):
+            news, argument_list = zip(*alike, strict=True)
+            receipts += news[0].insert(conn, argument_list)
+    except Exception as error:
+        if len(calls) == 1 or conn.sql.is_contention(getattr(error, "orig", error)):
+            raise
+        raise WriteAlone from error
+    return receipts

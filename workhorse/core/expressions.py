@@ -1,0 +1,56 @@
+"""Pieces that the statements about jobs share."""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, ColumnElement, Integer, bindparam, case, func
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+from workhorse.db.columns import LongText
+from workhorse.tables.schema import const, jobs
+
+job = jobs.c
+
+
+class as_stored(FunctionElement[Any]):
+    """A text column, undecoded on SQLite. There any bytes can be stored, and one bad row would fail the query."""
+
+    type = LongText
+    inherit_cache = True
+
+
+@compiles(as_stored)
+def _as_it_is(element: as_stored, compiler: Any, **options: Any) -> str:
+    return str(compiler.process(element.clauses, **options))
+
+
+@compiles(as_stored, "sqlite")
+def _as_bytes(element: as_stored, compiler: Any, **options: Any) -> str:
+    return f"CAST({_as_it_is(element, compiler, **options)} AS BLOB)"
+
+
+def number(name: str) -> ColumnElement[int]:
+    return bindparam(name, type_=BigInteger())
+
+
+def most(name: str = "most") -> Any:
+    return bindparam(name, type_=Integer())
+
+
+def is_shared() -> ColumnElement[int]:
+    """1 for a job that an enqueue of its key may change while it waits, and else 0.
+
+    That enqueue's transaction may be an application's, and last. So a worker steps over such a row if it is locked.
+    """
+    may_be_extended = job.unique_key.is_not(None) & job.deadline.is_not(None)
+    return case((job.debounce_key.is_not(None) | may_be_extended, const(1)), else_=const(0))
+
+
+def indexed_phase(*phases: str) -> ColumnElement[bool]:
+    """For a query that walks a phase."""
+    return job.phase == const(phases[0]) if len(phases) == 1 else job.phase.in_(map(const, phases))
+
+
+def still_in(*phases: str) -> ColumnElement[bool]:
+    """For rows found another way. LOWER keeps the planner off the phase's index, which may hold millions."""
+    return func.lower(job.phase).in_(map(const, phases))

@@ -1,0 +1,126 @@
+"""A filter's conditions. SQL checks most; a message and an argument it only narrows, and Python sifts the rest."""
+
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from sqlalchemy import ColumnElement, func, or_, select
+
+from workhorse.core.expressions import as_stored, job, still_in
+from workhorse.db.dialects.base import Dialect
+from workhorse.model import messages
+from workhorse.model.filter_values import bound_of, moment_of, printed
+from workhorse.model.filters import JobFilter
+from workhorse.model.options import NO_QUEUE
+from workhorse.model.states import FINISHED, STARTED
+from workhorse.model.text import masked
+from workhorse.model.times import SECOND, to_micros
+from workhorse.tables.schema import MEMBER_FAILED, RUNNING, batches, const
+
+LARGEST_ID = 2**63 - 1
+
+Conditions = Iterator[ColumnElement[bool]]
+
+
+def of(sql: Dialect, where: JobFilter) -> Conditions:
+    """Yields the conditions that are the same in every phase."""
+    yield from _names(sql, where)
+    yield from in_time(sql, where, func.coalesce(job.finished_at, job.started_at, job.created_at))
+    yield from _durations(sql, where)
+    yield from _texts(where)
+    yield from _batches(where)
+    if where.created_before is not None:
+        yield job.created_at <= to_micros(where.created_before)
+
+
+def _begins_with(sql: Dialect, column: ColumnElement[str], prefix: str) -> ColumnElement[bool]:
+    return sql.first_characters(column, len(prefix)) == prefix
+
+
+def _names(sql: Dialect, where: JobFilter) -> Conditions:
+    for column, wanted in ((job.queue, where.queue), (job.name, where.name), (job.schedule, where.schedule)):
+        if wanted == NO_QUEUE and column is job.queue:
+            yield column.is_(None)
+        elif wanted == "*":
+            yield column.is_not(None)
+        elif wanted is not None:
+            yield _begins_with(sql, column, wanted[:-1]) if wanted[-1] == "*" else column == wanted
+    if where.error_type is not None:
+        yield job.error_type == where.error_type
+    if where.scheduled is not None:
+        yield job.schedule.is_not(None) if where.scheduled else job.schedule.is_(None)
+    if where.worker is not None:
+        yield (job.owner == where.worker) | _begins_with(sql, job.owner, f"{where.worker}:")
+
+
+def _batches(where: JobFilter) -> Conditions:
+    if where.batch is not None:
+        yield job.member_status.is_not(None) & (job.batch_id == where.batch)
+    if where.holds_batch is not None:
+        batch = batches.c
+        strict = select(batch.id).where(batch.stage == const(RUNNING), batch.goes_on == 0, batch.cancelled_by.is_(None))
+        holds = (func.coalesce(job.member_status, const(0)) == const(MEMBER_FAILED)) & job.batch_id.in_(strict)
+        yield holds if where.holds_batch else ~holds
+
+
+def in_time(sql: Dialect, where: JobFilter, column: ColumnElement[int]) -> Conditions:
+    def micros(checked: str) -> Any:
+        moment = moment_of(checked)
+        return to_micros(moment) if isinstance(moment, datetime) else sql.now - round(moment * SECOND)
+
+    if where.since:
+        yield column >= micros(where.since)
+    if where.until:
+        yield column <= micros(where.until)
+
+
+def _durations(sql: Dialect, where: JobFilter) -> Conditions:
+    took = func.coalesce(job.finished_at, sql.now) - job.started_at
+    if where.took:
+        yield still_in(STARTED, *FINISHED) & (job.started_at >= job.perform_at)
+    for is_lower, seconds in map(bound_of, where.took):
+        yield took > round(seconds * SECOND) if is_lower else took < round(seconds * SECOND)
+
+
+def _texts(where: JobFilter) -> Conditions:
+    for word in where.words:
+        digits = word.removeprefix("#")
+        choices = [job.id == int(digits)] if digits.isdecimal() and int(digits) <= LARGEST_ID else []
+        if not choices or digits == word:
+            texts = (job.name, job.queue, job.description, job.error, job.unique_key, job.arguments)
+            choices += [column.icontains(word, autoescape=True) for column in texts]
+        yield or_(*choices)
+    if where.message is not None:
+        yield job.error_type.is_not(None)
+        if word := messages.sure_word(where.message):
+            yield job.error.icontains(word, autoescape=True)
+    for argument in where.arguments:
+        # JSON writes letters and digits as they are, unless they are part of a fraction or an escape.
+        for word in re.findall(r'(?:^|[="])(\w+)(?=[="]|$)', argument, re.A)[:2]:
+            yield job.arguments.icontains(word, autoescape=True)
+
+
+def needs_sifting(where: JobFilter) -> bool:
+    return where.message is not None or bool(where.arguments)
+
+
+def sifted_columns(where: JobFilter) -> list[ColumnElement[Any]]:
+    """Returns what `passes` needs of a row."""
+    errors = [job.error_type.label("sifted_type"), job.error.label("sifted_error")] if where.message else []
+    return [*errors, *([as_stored(job.arguments).label("sifted_arguments")] if where.arguments else [])]
+
+
+def passes(where: JobFilter, row: Any) -> bool:
+    if where.message and not messages.matches(where.message, row.sifted_type, row.sifted_error):
+        return False
+    return not where.arguments or _printed(row.sifted_arguments).issuperset(where.arguments)
+
+
+def _printed(stored: str | bytes) -> set[str]:
+    """Returns the arguments as they are shown, so that a filter cannot be used to guess a masked one."""
+    try:
+        return {printed(name, value) for name, value in masked(msgspec.json.decode(stored, type=dict)).items()}
+    except (msgspec.MsgspecError, TypeError, ValueError, RecursionError):
+        return set()

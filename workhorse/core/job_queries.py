@@ -1,0 +1,221 @@
+"""Reading jobs. Listings page by key and counts stop at a cap, so neither grows with the table."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from datetime import datetime
+from itertools import islice
+from typing import Any, TypeAlias
+
+from sqlalchemy import Column, Select, func, select
+
+from workhorse.core import job_conditions
+from workhorse.core.expressions import as_stored, indexed_phase, job, still_in
+from workhorse.core.job_conditions import LARGEST_ID as LARGEST_ID
+from workhorse.db.connection import Connection, batches
+from workhorse.db.dialects.base import Dialect
+from workhorse.model.filters import JobFilter
+from workhorse.model.options import NO_QUEUE
+from workhorse.model.records import AttemptRecord, Count, Job
+from workhorse.model.states import CANCELLED, EXPIRED, FAILED, FINISHED, HELD, LATER, SUCCEEDED, WAITING
+from workhorse.model.times import to_micros
+from workhorse.tables.rows import instant, select_jobs, to_job, to_record
+from workhorse.tables.schema import (
+    MEMBER_CANCELLED,
+    MEMBER_FAILED,
+    MEMBER_OPEN,
+    MEMBER_SUCCEEDED,
+    RUN_OPEN,
+    attempts,
+    by_member,
+    by_phase,
+    by_queue,
+    by_run,
+    const,
+    jobs,
+)
+
+ALL_PHASES = (*HELD, *WAITING, *FINISHED)
+_SIFTED_AT_ONCE = 2_000
+# Held members are not here: the index of their phase is the shorter way to them.
+_MEMBER_STATUS = dict.fromkeys(WAITING, MEMBER_OPEN) | {
+    SUCCEEDED: MEMBER_SUCCEEDED,
+    FAILED: MEMBER_FAILED,
+    EXPIRED: MEMBER_FAILED,
+    CANCELLED: MEMBER_CANCELLED,
+}
+
+AnySelect: TypeAlias = "Select[*tuple[Any, ...]]"
+# A place within a phase: the value of its order's column, and an id.
+Key = tuple[int, int]
+
+
+def get(conn: Connection, ids: Collection[int], *, whole: bool = False) -> list[Job]:
+    queries = (select_jobs(whole=whole).where(job.id.in_(batch)) for batch in batches(sorted(ids)))
+    return [to_job(row) for query in queries for row in conn.execute(query)]
+
+
+def stored_arguments(conn: Connection, id: int) -> str | None:
+    """Returns a job's arguments as they are stored, with their notes."""
+    stored: str | bytes | None = conn.scalar(select(as_stored(job.arguments)).where(job.id == id))
+    return stored.decode(errors="replace") if isinstance(stored, bytes) else stored
+
+
+def unfinished_twins(conn: Connection, waiting: Sequence[Job]) -> dict[int, Job]:
+    """Returns the twins that keep these jobs from becoming due, by the id of the job that waits."""
+    ahead = {one.id: one.waits_for for one in waiting if one.waits_for and one.phase == LATER}
+    twins = {twin.id: twin for twin in get(conn, set(ahead.values())) if twin.phase not in FINISHED}
+    return {id: twins[twin] for id, twin in ahead.items() if twin in twins}
+
+
+def history(conn: Connection, job_id: int, limit: int | None = None) -> list[AttemptRecord]:
+    query = select(attempts).where(attempts.c.job_id == job_id).order_by(attempts.c.claim.desc()).limit(limit)
+    return [to_record(AttemptRecord, row) for row in reversed(conn.execute(query).all())]
+
+
+def _has_one_queue(where: JobFilter) -> bool:
+    return where.queue not in (None, NO_QUEUE) and not str(where.queue).endswith("*")
+
+
+def _is_open_run(where: JobFilter, phase: str) -> bool:
+    """A schedule's unfinished jobs have an index of their own, which saves walking all that wait."""
+    return phase not in FINISHED and where.schedule is not None and not where.schedule.endswith("*")
+
+
+def _is_by_member(where: JobFilter, phase: str) -> bool:
+    return where.batch is not None and phase in _MEMBER_STATUS
+
+
+def _order_column(where: JobFilter, phase: str) -> Column[int]:
+    if _is_by_member(where, phase):  # This leaves the members in the order of their ids, as their index has them.
+        return job.batch_id
+    return job.priority if _has_one_queue(where) else job.sort_key
+
+
+def in_phase(sql: Dialect, query: AnySelect, where: JobFilter, phase: str) -> "AnySelect | None":
+    """Narrows the query to the matching jobs of one phase. Returns None if none can match."""
+    by_time = where.finished_since or where.finished_before
+    if (by_time and phase not in FINISHED) or (where.worker_id is not None and phase not in HELD):
+        return None
+    conditions = list(job_conditions.of(sql, where))
+    finished_at = job.finished_at if _has_one_queue(where) else job.sort_key
+    if where.finished_since:
+        conditions.append(finished_at >= to_micros(where.finished_since))
+    if where.finished_before:
+        conditions.append(finished_at <= to_micros(where.finished_before))
+    if phase in FINISHED and not _has_one_queue(where):
+        conditions += job_conditions.in_time(sql, where, job.sort_key)  # This bounds the stretch of the index.
+    if where.worker_id is not None:
+        conditions.append(job.sort_key == where.worker_id)
+    if _is_by_member(where, phase):
+        is_member = job.member_status == const(_MEMBER_STATUS[phase])
+        return sql.using(query, by_member).where(is_member, still_in(phase), *conditions)
+    if _is_open_run(where, phase):
+        return sql.using(query, by_run).where(job.run_status == const(RUN_OPEN), still_in(phase), *conditions)
+    return sql.using(query, by_queue if _has_one_queue(where) else by_phase).where(indexed_phase(phase), *conditions)
+
+
+def _sifted(where: JobFilter, read: Callable[[Any, int], Sequence[Any]], limit: int) -> Iterator[Any]:
+    """Yields at least `limit` matching rows, if there are so many. `read` returns the rows after one, or after None."""
+    if not job_conditions.needs_sifting(where):
+        yield from read(None, limit)
+        return
+    last = None
+    while found := read(last, _SIFTED_AT_ONCE):
+        yield from (row for row in found if job_conditions.passes(where, row))
+        if len(found) < _SIFTED_AT_ONCE:
+            return
+        last = found[-1]
+
+
+def _newest(conn: Connection, where: JobFilter, before: int | None, limit: int) -> Iterator[Any]:
+    query = select_jobs().add_columns(*job_conditions.sifted_columns(where)).where(*job_conditions.of(conn.sql, where))
+
+    def read(last: Any, most: int) -> Sequence[Any]:
+        below = last.id if last else before
+        return conn.execute((query.where(job.id < below) if below else query).order_by(job.id.desc()).limit(most)).all()
+
+    return _sifted(where, read, limit)
+
+
+def _walk(
+    conn: Connection, query: AnySelect, where: JobFilter, phase: str, after: Key | None, limit: int, *, backwards: bool
+) -> Iterator[Any]:
+    """Yields the next rows of one phase, in the order of an index."""
+    column = _order_column(where, phase)
+    query = query.add_columns(column.label("place"), *job_conditions.sifted_columns(where))
+    if (matching := in_phase(conn.sql, query, where, phase)) is None:
+        return iter(())
+    ordered = matching.order_by(*((column.desc(), job.id.desc()) if backwards else (column, job.id)))
+
+    def read(last: Any, most: int) -> Sequence[Any]:
+        steps = [ordered]
+        if key := (last.place, last.id) if last else after:
+            # Two ranges, since not every planner can start an index scan from a pair.
+            value, id = key
+            steps = [
+                ordered.where(column == value, job.id < id if backwards else job.id > id),
+                ordered.where(column < value if backwards else column > value),
+            ]
+        rows: list[Any] = []
+        for step in steps:
+            if len(rows) < most:
+                rows += conn.execute(step.limit(most - len(rows)))
+        return rows
+
+    return _sifted(where, read, limit)
+
+
+def keys(conn: Connection, where: JobFilter, phase: str, after: Key | None, limit: int) -> list[Key]:
+    query = select(_order_column(where, phase), job.id)
+    return [(row[0], row[1]) for row in islice(_walk(conn, query, where, phase, after, limit, backwards=False), limit)]
+
+
+def _key_of(conn: Connection, shown: Job, where: JobFilter) -> Key:
+    if where.batch and _is_by_member(where, shown.phase):
+        return where.batch, shown.id
+    moment = shown.perform_at if shown.phase == LATER else shown.finished_at
+    if _has_one_queue(where) or not (moment or shown.worker_id):
+        return shown.priority, shown.id
+    if shown.phase == LATER and shown.waits_for:  # Its place moves on with each look at its twin.
+        place = conn.scalar(select(job.sort_key).where(job.id == shown.id, still_in(LATER)))
+        return place or to_micros(shown.perform_at), shown.id
+    return to_micros(moment) if moment else shown.worker_id or 0, shown.id
+
+
+def page(conn: Connection, where: JobFilter, limit: int, after: Job | None) -> list[Job]:
+    """Returns running jobs, then waiting ones in their order, then finished ones, newest first.
+
+    A filter with no state, queue or batch gives the newest jobs first.
+    """
+    narrowed = where.states or _has_one_queue(where) or where.worker_id or where.finished_since or where.finished_before
+    if not (narrowed or where.batch):
+        return [to_job(row) for row in islice(_newest(conn, where, after.id if after else None, limit), limit)]
+    found: list[Job] = []
+    for phase in ALL_PHASES[ALL_PHASES.index(after.phase) if after else 0 :]:
+        if len(found) < limit and phase in (where.phases or ALL_PHASES):
+            key = _key_of(conn, after, where) if after and after.phase == phase else None
+            rows = _walk(conn, select_jobs(), where, phase, key, limit - len(found), backwards=phase in FINISHED)
+            found += map(to_job, islice(rows, limit - len(found)))
+    return found
+
+
+def count(conn: Connection, where: JobFilter, cap: int | None, phases: Sequence[str] | None = None) -> Count:
+    total = 0
+    for phase in (where.phases or ALL_PHASES) if phases is None else phases:
+        rows = in_phase(conn.sql, select(const(1).label("one")).select_from(jobs), where, phase)
+        if rows is None or (cap is not None and total > cap):
+            continue
+        if job_conditions.needs_sifting(where):
+            found = _walk(conn, select(job.id), where, phase, None, _SIFTED_AT_ONCE, backwards=False)
+            total += sum(1 for _ in islice(found, None if cap is None else cap + 1 - total))
+        else:
+            rows = rows if cap is None else rows.order_by(_order_column(where, phase), job.id).limit(cap + 1 - total)
+            total += conn.scalar(select(func.count()).select_from(rows.subquery()))
+    return Count.up_to(total, cap)
+
+
+def oldest(conn: Connection, where: JobFilter, phase: str) -> datetime | None:
+    """The earliest `perform_at` among the first thousand in line."""
+    rows = in_phase(conn.sql, select(job.perform_at), where, phase)
+    assert rows is not None
+    front = rows.order_by(_order_column(where, phase), job.id).limit(1_000).subquery()
+    return instant(conn.scalar(select(func.min(front.c.perform_at))))

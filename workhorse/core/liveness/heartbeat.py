@@ -1,0 +1,164 @@
+"""The proof that a worker lives: a heartbeat row and a presence lock, on a connection of their own."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from workhorse.core.attempt.context import Context
+from workhorse.core.liveness import leases, worker_rows
+from workhorse.core.liveness.host_threads import HostThread
+from workhorse.core.liveness.worker_rows import Identity, Profile
+from workhorse.db import forks
+from workhorse.db.connection import Connection
+from workhorse.db.database import PATIENCE, Contention
+from workhorse.model.errors import DatabaseError
+from workhorse.model.records import WorkerInfo
+
+log = logging.getLogger("workhorse.worker")
+
+T = TypeVar("T")
+
+# Fractions of `dead_after`
+BEAT_EVERY = 0.2
+TRUSTED_FOR = 0.6
+_LONGEST_HOLD_BACK = 3.0
+
+
+class Heartbeat:
+    def __init__(self, context: Context, me: Identity) -> None:
+        self._store = context.store
+        self._dead_after = context.settings.dead_after
+        self._abandon_after = context.settings.abandon_after
+        self.me = me
+        self._written_profile: Profile | None = None
+        self._thread: HostThread | None = None
+        self._conn: Connection | None = None
+        self.descriptor: int | None = None
+        self.has_lock = False
+        self._row_may_show_lock = False  # Others go by the row, which still shows a lock that has been lost.
+        self.is_failing = False
+        self._holds_back = False  # It claims nothing yet; see `_died_in_turn`.
+        self.beat_at = self._unbroken_since = time.monotonic()
+        self.proved_at = self.beat_at  # When it last knew that nobody was about to take its started jobs.
+
+    def register(self) -> None:
+        self._holds_back = _died_in_turn(self._store.read(_dead_with_jobs))
+        if self._holds_back:
+            log.warning("workers died one after another: this one claims nothing until their jobs are taken back")
+        give_up_at = time.monotonic() + 10 * PATIENCE
+        while not self.me.id:
+            try:
+                self.me.id = self._write(lambda conn: worker_rows.register(conn, self.me, has_lock=self.has_lock))
+            except BaseException as error:
+                if not isinstance(error, Contention) or time.monotonic() > give_up_at:
+                    self.close()
+                    raise
+
+    def beat(self, poll_age: float, profile: Profile, **status: Any) -> bool:
+        """Writes the heartbeat. Returns True if an operator wants this worker to drain."""
+        self._store.sql.show_life(self.me.token)
+        self._thread = self._thread or HostThread.current()
+        self.me.profile = profile = msgspec.structs.replace(profile, heartbeat_thread=self._thread)
+        if profile != self._written_profile:
+            self._write(lambda conn: worker_rows.write_profile(conn, self.me))
+            self._written_profile = profile
+        must_drain = self._write(
+            lambda conn: worker_rows.beat(conn, self.me, poll_age, has_lock=self.has_lock, **status)
+        )
+        self._row_may_show_lock = self.has_lock
+        if self._holds_back:
+            may_wait = self.unbroken_for < self._dead_after * _LONGEST_HOLD_BACK
+            self._holds_back = may_wait and bool(self._store.read(_dead_with_jobs))
+        return must_drain
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether it may claim: nobody can take it for dead just yet. A file lock needs no heartbeat for that."""
+        if self._holds_back:
+            return False
+        return self._store.sql.single_writer or time.monotonic() - self.beat_at < self._dead_after * TRUSTED_FOR
+
+    @property
+    def could_be_replaced(self) -> bool:
+        """Without a presence lock it can only be found stalled, and keeps its jobs."""
+        return self._row_may_show_lock or self._abandon_after is not None
+
+    @property
+    def keeps_its_jobs(self) -> bool:
+        return self.is_trusted or time.monotonic() - self.proved_at < self._dead_after * TRUSTED_FOR
+
+    @property
+    def unbroken_for(self) -> float:
+        now = time.monotonic()
+        is_broken = self.is_failing or now - self.beat_at > self._dead_after * TRUSTED_FOR
+        return 0.0 if is_broken else now - self._unbroken_since
+
+    def _write(self, work: Callable[[Connection], T]) -> T:
+        began = time.monotonic()
+        try:
+            # A server ends a session that idles in a transaction, as ours would behind a job that holds the GIL.
+            # The presence lock would go with it, so on a server each statement commits by itself.
+            result = self._store.run_on(self._present_connection(), work, atomic=self._store.sql.single_writer)
+        except Contention:
+            # As when a backup locks the tables. The server has answered, so we hold the lock and are only stalled.
+            may_be_given_up = self._abandon_after and began - self.beat_at > self._abandon_after - self._dead_after
+            if self.has_lock and not may_be_given_up:
+                self.proved_at = began
+            raise
+        except DatabaseError:
+            self.is_failing = True
+            if self._conn is not None and self._conn.closed:
+                self._disconnect()  # At once: the descriptor's number is free for others now.
+            raise
+        if not self.unbroken_for:
+            self._unbroken_since = time.monotonic()
+        self.beat_at, self.proved_at, self.is_failing = began, began, False
+        self._store.sql.after_write()
+        return result
+
+    def _present_connection(self) -> Connection:
+        sql, token = self._store.sql, self.me.token
+        if self._conn is None or self._conn.closed or sql.was_closed(self._conn.raw, self._store.engine):
+            self.is_failing = self._conn is not None  # The server may have restarted between two beats.
+            self._disconnect()
+            self._conn = self._store.connect()
+        conn = self._conn
+        if not self.has_lock and not conn.pooled:
+            # After a cut, the server may take a while to notice, and keeps the lock for the old session.
+            self.has_lock = self._store.run_on(conn, lambda conn: sql.hold_presence(conn, token))
+            self._row_may_show_lock |= self.has_lock
+            self.descriptor = sql.presence_descriptor(conn, token) if self.has_lock else None
+            forks.keep_from_children(self.descriptor)
+        return conn
+
+    def _disconnect(self) -> None:
+        self.descriptor, self.has_lock = None, False
+        if self._conn is not None:
+            self._conn.close()
+
+    def close(self) -> None:
+        """A row that cannot be removed stays, and its worker is found dead."""
+        with contextlib.suppress(DatabaseError):
+            self._store.write(self._leave, patience=2)
+        self._disconnect()
+        self._store.sql.release_presence(self.me.token)
+
+    def _leave(self, conn: Connection) -> None:
+        leases.release(conn, self.me.token)
+        worker_rows.remove(conn, self.me.id)
+
+
+def _dead_with_jobs(conn: Connection) -> list[WorkerInfo]:
+    return [one for one in worker_rows.listing(conn) if one.state == "dead" and one.busy]
+
+
+def _died_in_turn(dead: list[WorkerInfo]) -> bool:
+    """Whether one of these workers started after another had died, as when a job crashes each worker that claims it.
+
+    A worker takes back jobs only once it has lived for `dead_after`, so the next one must not claim before that.
+    """
+    return bool(dead) and min(one.heartbeat_at for one in dead) < max(one.started_at for one in dead)

@@ -1,0 +1,22 @@
+"""A lease lets one process do what would be the same in all. It ends by itself if that process dies."""
+
+from sqlalchemy import update
+
+from workhorse.db.connection import Connection
+from workhorse.model.times import SECOND
+from workhorse.tables.schema import meta
+
+
+def take(conn: Connection, name: str, token: int, seconds: float) -> bool:
+    """Takes or prolongs the lease. Returns False if another holds it."""
+    now, length = conn.sql.now, round(seconds * SECOND)
+    conn.execute(conn.sql.insert_if_absent(meta), {"name": name, "amount": 0})
+    # One that ends far later than any can was taken while the clock was ahead.
+    available = (meta.c.holder == token) | (meta.c.amount < now) | (meta.c.amount > now + 2 * length)
+    taken = update(meta).where(meta.c.name == name, available).values(holder=token, amount=now + length)
+    return conn.execute(taken).rowcount == 1
+
+
+def release(conn: Connection, token: int) -> None:
+    """Ends those of the holder's leases whose names end in "lease". Any other is meant to run out."""
+    conn.execute(update(meta).where(meta.c.name.like("%lease"), meta.c.holder == token).values(amount=0))

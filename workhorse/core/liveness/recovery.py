@@ -1,0 +1,100 @@
+"""Taking jobs back from a worker that is dead or stalled."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from sqlalchemy import select, update
+
+from workhorse.core import action_log, attempt_rows, finish
+from workhorse.core.claim import claim_columns
+from workhorse.core.expressions import indexed_phase, job
+from workhorse.core.liveness import crash_log, losses, replacing, worker_rows
+from workhorse.core.liveness.deaths import Death
+from workhorse.core.queues.settle import settle_or_nudge
+from workhorse.db.connection import Connection
+from workhorse.model.attempts import Claim, Outcome
+from workhorse.model.retries import back_off
+from workhorse.model.settings import WorkerSettings
+from workhorse.model.states import FAILED, HELD, LOCKED, WAITS_AGAIN
+from workhorse.model.text import counted
+from workhorse.model.times import SECOND
+from workhorse.tables import rows
+from workhorse.tables.schema import by_phase
+from workhorse.tables.schema import workers as table
+
+
+@dataclass(frozen=True)
+class Rescuer:
+    """The worker that takes the jobs back."""
+
+    label: str
+    unbroken_for: float  # Seconds of its own heartbeats.
+    settings: WorkerSettings
+    has_waited: bool  # It has waited for as long as a live worker needs to write its row again.
+    retry_delays: Mapping[str, float] = field(default_factory=dict)  # Those of the jobs that have their own, by name.
+
+    def outcome_of_lost(self, claim: Claim, loss: losses.Loss) -> Outcome:
+        delay = self.retry_delays.get(claim.name, self.settings.retry_delay)
+        return Outcome(claim, FAILED, loss.failure, pause=back_off(claim.attempt, delay), counts=loss.counts)
+
+
+@dataclass
+class Recovered:
+    note: str
+    lost: list[tuple[Outcome, bool]]  # Each attempt that has failed, and whether another follows.
+    log_entry: int
+
+
+def took_effect(conn: Connection, recovered: Recovered, rescuer_label: str) -> bool:
+    """Returns whether a recovery was committed, for when the reply to its commit was lost."""
+    return action_log.has(conn, recovered.log_entry, rescuer_label)
+
+
+def recover(conn: Connection, worker_id: int, rescuer: Rescuer) -> Recovered | None:
+    this = select(table).where(table.c.id == worker_id)
+    row = conn.execute(this.with_for_update(skip_locked=True)).first()
+    state, label, is_lost = "dead", f"worker {worker_id}", True
+    if row is not None:
+        now = rows.now(conn)
+        if row.heartbeat_at > now:  # The clock has stepped back. The heartbeat's age counts from now.
+            conn.execute(update(table).where(table.c.id == worker_id).values(heartbeat_at=now))
+            return None
+        state, label = worker_rows.state_of(conn, row, now), f"{row.host}:{row.pid}"
+        # After an outage, the others get as long to come back as the rescuer has been back.
+        is_too_early = rescuer.unbroken_for * SECOND < row.dead_after and not replacing.is_confirmed(row)
+        if state not in ("dead", "stalled") or is_too_early:
+            return None
+        is_overdue = (
+            rescuer.settings.abandon_after is not None
+            and now - row.heartbeat_at > rescuer.settings.abandon_after * SECOND
+        )
+        is_lost = state == "dead" or (is_overdue and rescuer.has_waited)
+    elif not rescuer.has_waited or conn.execute(this).first():
+        return None  # If there is a row, its heartbeat or another rescuer has locked it.
+
+    running = conn.sql.using(select(job.phase, *claim_columns(conn.sql)), by_phase).where(
+        indexed_phase(*HELD), job.sort_key == worker_id
+    )
+    held = [(phase, Claim(*claim)) for phase, *claim in conn.execute(running).all()]
+    started = [claim for phase, claim in held if phase != LOCKED and is_lost]
+    profile = worker_rows.profile_of(row.profile) if row is not None else worker_rows.Profile()
+    death = profile.death or Death("died" if state == "dead" else "stalled, and was given up")
+    given_up = {(id, number): failure for id, number, failure in profile.given_up}
+    judged = losses.judge(started, label, death, given_up, attempt_rows.cancel_requests(conn, death.overdue))
+    outcomes = [Outcome(claim, WAITS_AGAIN) for phase, claim in held if phase == LOCKED]
+    outcomes += [rescuer.outcome_of_lost(claim, loss) for claim, loss in judged.items()]
+    if state == "dead" and row is not None:
+        conn.execute(update(table).where(table.c.id == worker_id).values(state="dead"))
+    elif not outcomes:
+        return None
+    verdicts = finish.record(conn, outcomes, rescuer.settings.retry_delay)
+    settle_or_nudge(conn, {outcome.claim.queue for outcome in outcomes if outcome.claim.queue is not None})
+    ended = [(outcome, verdicts.get(outcome.claim.key)) for outcome in outcomes]
+    lost = [(outcome, verdict != FAILED) for outcome, verdict in ended if verdict in (FAILED, finish.RETRYING)]
+    ids = ", ".join(str(outcome.claim.id) for outcome in outcomes)
+    detail = f"{state}; took back {counted(len(outcomes), 'job')}" + (f": {ids}" if ids else "")
+    if death.is_crash and started:
+        culprit, jobs = losses.culprit_among(started, death), [claim.id for claim in started]
+        crash_log.add(conn, rescuer.label, f"worker {label}", death.how, culprit.id if culprit else None, jobs)
+    entry = action_log.add(conn, rescuer.label, "recover", f"worker {label}", detail)
+    return Recovered(f"worker {label} is {detail}", lost, entry)

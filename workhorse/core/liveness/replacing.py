@@ -1,0 +1,119 @@
+"""A worker is replaced: its supervisor sees it end, or kills it, and the other workers recover its jobs at once.
+
+An operator may ask for that. It also happens after a crash, and for a job that does not stop.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from sqlalchemy import select, update
+
+from workhorse.core import attempt_rows
+from workhorse.core.expressions import indexed_phase, job
+from workhorse.core.liveness import worker_rows
+from workhorse.core.liveness.deaths import Death
+from workhorse.db.connection import Connection
+from workhorse.db.dialects.base import Dialect
+from workhorse.model.records import WorkerInfo
+from workhorse.model.states import HELD, STARTED
+from workhorse.stacks import mailboxes
+from workhorse.stacks.records import ABANDONED
+from workhorse.tables import rows
+from workhorse.tables.schema import by_phase, const, workers
+
+worker = workers.c
+
+
+class Request(NamedTuple):
+    worker_id: int
+    slot: str | None
+    pid: int
+    is_stuck: bool  # None of its jobs can finish.
+
+
+def ask(conn: Connection, worker_id: int) -> None:
+    """A worker that is well retires as it does for a drain."""
+    this = update(workers).where(worker.id == worker_id, worker.replace_asked_at.is_(None))
+    conn.execute(this.values(drain_requested=1, replace_asked_at=conn.sql.now))
+
+
+@contextlib.contextmanager
+def asking_by_file(folder: Path | None, worker_id: int) -> Iterator[None]:
+    """A stuck worker may hold SQLite's write lock. Then the request cannot be written until it has been killed."""
+    with contextlib.ExitStack() as stack:
+        if folder:
+            with contextlib.suppress(OSError):
+                _marker(folder, worker_id).touch()
+                stack.callback(_marker(folder, worker_id).unlink, missing_ok=True)
+        yield
+
+
+def _marker(folder: Path, worker_id: int) -> Path:
+    return folder / f"{worker_id}.replace"
+
+
+def is_stuck(conn: Connection, one: WorkerInfo) -> bool:
+    """Returns whether none of its jobs can finish: it is stalled, or a long job of its holds SQLite's write lock."""
+    held = select(job.id, job.claim).where(indexed_phase(*HELD), job.sort_key == one.id)
+    keys = [(id, claim) for id, claim in conn.execute(held)] + [(id, ABANDONED) for id in one.abandoned]
+    found = mailboxes.mailbox(conn.sql).read(conn, keys) if conn.sql.single_writer else {}
+    return one.state == "stalled" or any(stack.holds_write_lock for stack in found.values())
+
+
+def requests(conn: Connection, host: str) -> list[Request]:
+    found, now, folder = [], rows.now(conn), conn.sql.side_folder
+    here = select(workers).where(worker.host == host, worker.state.in_(("running", "draining")))
+    for row in conn.execute(here).all():
+        if folder and _marker(folder, row.id).exists():
+            found.append(Request(row.id, row.slot, row.pid, True))
+        elif row.replace_asked_at:
+            found.append(Request(row.id, row.slot, row.pid, worker_rows.state_of(conn, row, now) == "stalled"))
+    return found
+
+
+def overdue_jobs(conn: Connection, worker_id: int) -> set[int]:
+    """Returns those of the worker's jobs that are past their timeout, or were cancelled."""
+    held = conn.sql.using(select(job.id, job.claim, job.timeout, conn.sql.now - job.started_at), by_phase)
+    found = conn.execute(held.where(indexed_phase(STARTED), job.sort_key == worker_id)).all()
+    cancelled = attempt_rows.cancel_requests(conn, [id for id, *_ in found])
+    return {id for id, claim, timeout, age in found if (id, claim) in cancelled or (timeout and age > timeout)}
+
+
+def note_death(conn: Connection, worker_id: int, pid: int, death: Death) -> Any:
+    """Adds to a worker's row how it ends, for the worker that takes its jobs back. Returns the row, if there is one."""
+    row = conn.execute(select(workers).where(worker.id == worker_id, worker.pid == pid)).first()
+    if row:
+        profile = msgspec.json.encode(msgspec.structs.replace(worker_rows.profile_of(row.profile), death=death))
+        conn.execute(update(workers).where(worker.id == worker_id).values(profile=profile.decode()))
+    return row
+
+
+def confirm(conn: Connection, worker_id: int, pid: int, death: Death) -> bool:
+    """Marks a worker as dead, on the word of the supervisor that saw it end.
+
+    Returns False while its presence lock is held: a command of its may still be on its way out.
+    """
+    if not (row := note_death(conn, worker_id, pid, death)):
+        return True
+    if row.has_lock and conn.sql.is_present(conn, row.token):
+        return False
+    ask(conn, worker_id)
+    conn.execute(update(workers).where(worker.id == worker_id).values(state="dead"))
+    worker_rows.clear_replaced(conn)
+    return True
+
+
+def is_confirmed(row: Any) -> bool:
+    return bool(row.state == "dead" and row.replace_asked_at)
+
+
+def _confirmed(sql: Dialect) -> Any:
+    return select(worker.id).where(worker.state == const("dead"), worker.replace_asked_at.is_not(None))
+
+
+def confirmed(conn: Connection) -> list[int]:
+    """Returns the replaced workers whose jobs any worker may take back at once, however young it is."""
+    return [id for (id,) in conn.rows(_confirmed)]

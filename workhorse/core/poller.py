@@ -1,0 +1,246 @@
+"""The one thread that trades outcomes for new jobs. Each round of its loop makes at most one exchange.
+
+Other threads reach it through its inbox: with an attempt that has ended, a new profile, or None for a wake-up.
+"""
+
+import enum
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from itertools import islice, takewhile
+from queue import Empty, SimpleQueue
+
+from workhorse.core import finish
+from workhorse.core.attempt.attempt import Attempt
+from workhorse.core.attempt.context import Context
+from workhorse.core.claim import Claimer
+from workhorse.core.exchange import Exchange, Reply
+from workhorse.core.liveness.heartbeat import Heartbeat
+from workhorse.core.liveness.worker_rows import Profile
+from workhorse.core.periodic import Periodic
+from workhorse.core.reporter import Reporter
+from workhorse.core.slots import Slots
+from workhorse.db.database import Contention
+from workhorse.model.attempts import Claim
+from workhorse.model.text import MAX_SUMMARY, storable
+from workhorse.runners.command import CommandRunner
+from workhorse.runners.dispatch import Runners
+from workhorse.schedules.scheduler import Scheduler
+
+log = logging.getLogger("workhorse.worker")
+
+_ENOUGH_RESULTS = 100
+_MOST_COMPARED = 1_000  # Running jobs, so that an outcome costs no more beside 10,000 that wait.
+# Seconds
+_SHORTEST_PAUSE = 0.002
+_SHORTEST_GATHERING, _LONGEST_GATHERING = 0.004, 0.02
+_ANNOUNCE_EVERY = 0.05
+_TIME_TO_NOTICE = 1.0  # The worker waits this long for a thread whose job was taken away.
+_STANDSTILL = 0.5  # After this long without an outcome, or in one job, an ended job may have left a lock behind.
+_RELEASE_EVERY = 3.0  # At most, since a release walks the whole heap.
+
+
+class State(enum.Enum):
+    """What the last exchange found. In every state, the next one comes at `_poll_at` at the latest."""
+
+    BACKLOG = enum.auto()  # It got all the jobs that it asked for. A free slot is reason enough for the next.
+    CAUGHT_UP = enum.auto()  # It got fewer. The next waits for an outcome or a notification.
+    IDLE = enum.auto()  # The same, and a poll has shown that nothing is due, so a drain may end.
+    FAILING = enum.auto()  # It raised. Nothing brings the next one forward.
+
+
+class Poller:
+    def __init__(self, context: Context, heartbeat: Heartbeat, reporter: Reporter, on_poll: Callable[[], None]) -> None:
+        me, settings = heartbeat.me, context.settings
+        self._context, self._heartbeat, self._reporter, self._on_poll = context, heartbeat, reporter, on_poll
+        self._inbox: SimpleQueue[Attempt | Profile | None] = SimpleQueue()
+        self._runners = Runners(CommandRunner(context, lambda: heartbeat.descriptor), self._inbox.put)
+        self.claimer = Claimer(me.id, me.label, me.profile.job_names, me.profile.queues, context.registry.fits)
+        self.scheduler = Scheduler(context, frozenset(me.profile.schedules), me.label)
+        self._slots = Slots(context, me.profile)
+        self._exchange = Exchange(context.store, self.claimer, settings.retry_delay)
+        self._firing = Periodic("scheduler", self._fire, settings.polling_interval)
+        self._audit = Periodic("audit", self._compare_claims, settings.dead_after / 10)
+        self._announcing = Periodic("announcing", self._announce, math.inf, first_in=math.inf)
+        self._after_exchange = (
+            self._announcing,
+            self._audit,
+            Periodic("release", self._release_leftovers, _STANDSTILL),
+        )
+        # By job id and claim number, from the claim until the database has the outcome.
+        self.running: dict[tuple[int, int], Attempt] = {}
+        self._finished: list[Attempt] = []
+        self._state, self._poll_at, self._pause = State.CAUGHT_UP, 0.0, _SHORTEST_PAUSE
+        self._exchange_took = self._ended_at = self._released_at = self._announced_at = self.claims_compared_at = 0.0
+        self.polled_at = time.monotonic()
+        self.error: str | None = None
+
+    def wake(self, new_profile: Profile | None = None) -> None:
+        """Makes it look for jobs, by a new profile if one is given. Safe in any thread, and in a signal handler."""
+        self._inbox.put(new_profile)
+
+    def abandoned(self) -> tuple[int, ...]:
+        """The jobs that were taken from this worker, and whose threads go on regardless."""
+        return tuple(attempt.id for attempt in list(self.running.values()) if _is_abandoned(attempt))
+
+    def run(self, may_leave_when_idle: Callable[[], bool] | None, may_leave_behind: Callable[[Attempt], bool]) -> None:
+        """Works until the worker stops and every outcome is written, or until there is nothing to do."""
+        may_leave = False
+        while True:
+            self._firing.run_if_due(self._reporter)
+            self._trade()
+            for task in self._after_exchange:
+                task.run_if_due(self._reporter)
+            if all(_is_abandoned(attempt) or may_leave_behind(attempt) for attempt in self.running.values()):
+                is_idle = self._state is State.IDLE and self.scheduler.is_caught_up
+                if self._context.stopping.is_set() or (is_idle and may_leave):
+                    break
+                if is_idle and may_leave_when_idle and may_leave_when_idle():
+                    may_leave, self._poll_at = True, 0.0  # A recovery may have freed a queue since the last poll.
+            self._wait()
+        if self._announcing.due_at < math.inf:
+            self._announce()
+        self._runners.close()
+
+    def _trade(self) -> None:
+        """Makes an exchange if a poll is due, an outcome waits, or a job may be ready for a free slot."""
+        began_at = time.monotonic()
+        is_poll = began_at >= self._poll_at
+        if self._state is State.FAILING and not is_poll:
+            return
+        may_claim = not self._context.stopping.is_set() and self._heartbeat.is_trusted
+        room = self._slots.room(self.running, len(self._finished), self._runners) if may_claim else Slots.NO_ROOM
+        may_find_jobs = self._state is State.BACKLOG or self.claimer.is_woken
+        if not (is_poll or self._finished or (may_find_jobs and room.count) or (self.claimer.is_woken and room.kept)):
+            return
+        try:
+            outcomes = [attempt.outcome for attempt in self._finished if attempt.outcome]
+            reply = self._exchange.run(outcomes, room, is_poll=is_poll)
+            self._exchange_took = time.monotonic() - began_at
+            self._accept(reply)
+        except Exception as error:
+            self._back_off(error)
+
+    def _accept(self, reply: Reply) -> None:
+        """Starts the claimed jobs, reports the ended ones, and sets the time of the next poll."""
+        finished, self._finished = self._finished, []
+        has_run_ended = bool(reply.expired)
+        for attempt in finished:
+            claim = attempt.claim
+            del self.running[claim.id, claim.number]
+            has_run_ended |= claim.occurrence is not None
+        if reply.has_polled:  # Before a job can crash it, a supervisor must hear that the worker has booted well.
+            self._on_poll()
+        self._start(reply.claims)
+        self._reporter.ended(finished, reply.verdicts)
+        self._reporter.expired(reply.expired)
+        self._reporter.part_worked("poller")
+        if has_run_ended:  # A schedule's run has ended, and its next one may have been waiting for that.
+            self._firing.due_at, self.scheduler.is_caught_up = 0.0, False
+        now = self.polled_at = time.monotonic()
+        self.error, self._pause = None, _SHORTEST_PAUSE
+        self._state = State.IDLE if reply.is_idle else State.BACKLOG if reply.may_have_more else State.CAUGHT_UP
+        if reply.has_polled:
+            self._poll_at = now + self._context.settings.polling_interval
+        self._poll_at = min(self._poll_at, now + reply.poll_in)
+        if reply.left_ready:
+            self._announcing.due_at = min(self._announcing.due_at, self._announced_at + _ANNOUNCE_EVERY)
+
+    def _announce(self) -> None:
+        """Tells other workers of the jobs that this one has made ready. Each time, they all poll."""
+        self._context.hub.announce()
+        self._announced_at = time.monotonic()
+
+    def _back_off(self, error: Exception) -> None:
+        """The outcomes stay in `_finished`. The commit may have gone through, so the claims are compared next."""
+        self._reporter.part_failed("poller", error)
+        self._state, self.error = State.FAILING, storable(str(error) or type(error).__name__, MAX_SUMMARY)
+        longest = self._context.settings.dead_after / 10
+        self._pause = _SHORTEST_PAUSE if isinstance(error, Contention) else min(self._pause * 4, longest)
+        self._poll_at, self._audit.due_at = time.monotonic() + self._pause, 0.0
+
+    def _start(self, claims: Sequence[Claim]) -> None:
+        if claims:
+            context, now, running = self._context, time.monotonic(), self.running
+            attempts = [Attempt(claim, context, now) for claim in claims]
+            for attempt in attempts:
+                running[attempt.claim.id, attempt.claim.number] = attempt
+            self._runners.start(attempts, len(running))
+
+    def _wait(self) -> None:
+        """Waits for the inbox or the next timed task. With a backlog and a free slot, it goes on at once."""
+        has_room = self._state is State.BACKLOG and len(self.running) < self._slots.for_any_job
+        if has_room and self._heartbeat.is_trusted and not self._context.stopping.is_set():
+            self._collect(until=0)
+            return
+        self._collect(min(self._poll_at, self._firing.due_at, *[task.due_at for task in self._after_exchange]))
+        if self._state is State.BACKLOG and 0 < len(self._finished) < len(self.running):
+            self._gather()
+
+    def _gather(self) -> None:
+        """Gives the jobs that began together a moment to end, since ten outcomes cost much the same as one."""
+        window = min(max(2 * self._exchange_took, _SHORTEST_GATHERING), _LONGEST_GATHERING)
+        began_at, until = self._finished[0].began_at, time.monotonic() + window
+        latest_first = takewhile(lambda one: one.began_at >= began_at - window, reversed(self.running.values()))
+        together = sum(one.began_at <= began_at + window for one in islice(latest_first, _MOST_COMPARED))
+        while len(self._finished) < min(together, _ENOUGH_RESULTS) and self._collect(until):
+            pass
+
+    def _collect(self, until: float) -> bool:
+        """Takes all that is in the inbox. Returns False if nothing came in time."""
+        inbox = self._inbox
+        try:
+            items = [inbox.get(timeout=max(until - time.monotonic(), 0))]
+        except Empty:
+            return False
+        for item in items + [inbox.get() for _ in range(inbox.qsize())]:
+            if isinstance(item, Attempt):
+                self._finished.append(item)
+            else:
+                self.claimer.is_woken = True
+                if item:
+                    self.claimer.learn(item.job_names)
+                    self.scheduler.keys, self._slots = frozenset(item.schedules), Slots(self._context, item)
+                    self._firing.due_at = 0.0
+        if self._finished:
+            self._ended_at = time.monotonic()
+        return True
+
+    def _fire(self) -> float | None:
+        """Enqueues the runs of schedules that are due. Returns the seconds until it should be called again."""
+        if self._context.stopping.is_set():
+            return None
+        made_jobs, pause = self.scheduler.fire()
+        if made_jobs:
+            self._poll_at = 0.0
+        return pause
+
+    def _compare_claims(self) -> None:
+        """Stops what was taken from this worker, and runs what it claimed without hearing so."""
+        store = self._context.store
+        began_at, owned = time.monotonic(), store.read(self.claimer.owned)
+        missing = [one.claim for key, one in self.running.items() if key not in owned and one.stopper.lost_at is None]
+        # A job that has just committed its own success is no longer held either.
+        for key in store.read(finish.verify, missing) if missing else ():
+            self.running[key].lose_claim()
+        self.claims_compared_at = began_at
+        if strays := sorted(owned - self.running.keys()):
+            log.warning("running %s claimed jobs whose confirmation was lost", len(strays))
+            self._start(store.read(self.claimer.load, strays))
+
+    def _release_leftovers(self) -> None:
+        """Frees what ended jobs have left, once work stands still: even a success may leave a transaction open."""
+        now = time.monotonic()
+        is_allowed = self._state is State.FAILING or now > self._released_at + _RELEASE_EVERY
+        oldest = next((attempt.began_at for attempt in self.running.values()), self._ended_at)
+        if is_allowed and self._ended_at > self._released_at and now - oldest > _STANDSTILL:
+            self._runners.release_leftovers(len(self.running) - len(self._finished))
+            self._released_at = now
+
+
+def _is_abandoned(attempt: Attempt) -> bool:
+    """Whether nothing can end this attempt, and nothing that it does counts. A command or a coroutine can be ended."""
+    if attempt.stopper.lost_at is None or attempt.outcome or attempt.stopper.interrupt:
+        return False
+    return time.monotonic() - attempt.stopper.lost_at > _TIME_TO_NOTICE

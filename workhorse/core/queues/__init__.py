@@ -1,0 +1,1 @@
+"""Named queues: which of their jobs may run next."""

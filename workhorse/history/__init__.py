@@ -1,0 +1,1 @@
+"""What outlives the jobs: counts, durations, deploys and outages."""

@@ -1,0 +1,33 @@
+"""Keys whose jobs are all deleted.
+
+Deleting a job removes its key, but passes over one that is locked, since an application may hold it for long. If that
+transaction then takes no job under the key, the row would stay for ever.
+"""
+
+from sqlalchemy import Table, delete, select
+
+from workhorse.core.expressions import job
+from workhorse.db.connection import BATCH, Connection, batches
+from workhorse.db.database import Database
+from workhorse.tables.schema import debounce_keys, unique_keys
+
+
+def remove_all(database: Database) -> None:
+    for table in (unique_keys, debounce_keys):
+        after = database.write(remove_some, table, None)
+        while after is not None:
+            after = database.write(remove_some, table, after)
+
+
+def remove_some(conn: Connection, table: Table, after: str | None) -> str | None:
+    """Looks at the next keys by name, and returns the last name if more may follow. The other columns are job ids."""
+    name = table.c.name
+    keys = conn.execute(select(table).where(*([name > after] if after else [])).order_by(name).limit(BATCH)).all()
+    named = sorted({id for key in keys for id in key[1:] if id is not None})
+    existing = {id for ids in batches(named) for id in conn.execute(select(job.id).where(job.id.in_(ids))).scalars()}
+    for key in keys:
+        if existing.isdisjoint(key[1:]):
+            this = name == key.name
+            if conn.execute(select(table).where(this).with_for_update(skip_locked=True)).first() == key:
+                conn.execute(delete(table).where(this))
+    return keys[-1].name if len(keys) == BATCH else None

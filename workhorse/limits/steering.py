@@ -1,0 +1,153 @@
+"""Pauses of queues and of job names, and overrides of queues' limits.
+
+Each is one row, which `_replace` writes or removes. An operator's row stays until an operator removes it. A job that
+snoozes its queue or its name makes a pause with an end, which the first poll after that time removes.
+"""
+
+import socket
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from sqlalchemy import Column, delete, func, insert, select
+
+from workhorse.core import action_log
+from workhorse.core.queues.settle import announce_change, apply_settings, load_settings
+from workhorse.core.upkeep import Upkeep
+from workhorse.db.connection import Connection
+from workhorse.model.attempts import Claim
+from workhorse.model.errors import Refused
+from workhorse.model.queues import UNLIMITED, describe_changes
+from workhorse.model.records import Override, Pause
+from workhorse.model.times import SECOND, from_micros
+from workhorse.schedules.declaration import COMMAND_PREFIX, name_on_host
+from workhorse.tables import rows
+from workhorse.tables.schema import name_pauses, queue_overrides, queue_pauses
+
+T = TypeVar("T")
+Row = dict[str, Any]
+
+
+class Kind(NamedTuple):
+    key: Column[str]  # The first column of its table, with the name of the queue or of the jobs.
+    target: str  # These two are the words of the action log.
+    undoing: str
+
+    def queues(self, name: str) -> list[str]:
+        """The queues that need settling after a change. A job name has none: claims simply leave it out."""
+        return [] if self.key.table is name_pauses else [name]
+
+
+QUEUE_PAUSE = Kind(queue_pauses.c.queue, "queue", "resume")
+NAME_PAUSE = Kind(name_pauses.c.name, "jobs named", "resume")
+OVERRIDE = Kind(queue_overrides.c.queue, "queue", "unset")
+
+# --- Changing
+
+
+def _lock(conn: Connection, kind: Kind, name: str) -> Row | None:
+    """Returns the name's row, if it has one. Until the commit, nobody else changes it or settles its queue."""
+    announce_change(conn, kind.queues(name))
+    found = conn.execute(select(kind.key.table).where(kind.key == name)).mappings().first()
+    return None if found is None else dict(found)
+
+
+def _replace(conn: Connection, kind: Kind, name: str, row: Row | None) -> None:
+    """Replaces the name's row, or with None removes it. Call `_lock` first."""
+    conn.execute(delete(kind.key.table).where(kind.key == name))
+    if row is not None:
+        conn.execute(insert(kind.key.table).values(row | {kind.key.name: name}))
+
+
+def _take_effect(conn: Connection, kind: Kind, name: str, actor: str, action: str, detail: str | None = None) -> None:
+    """Lets an operator's change take effect at once, and logs it."""
+    apply_settings(conn, kind.queues(name))
+    action_log.add(conn, actor, action, f"{kind.target} {name}", detail)
+
+
+def pause(conn: Connection, kind: Kind, name: str, actor: str, reason: str | None) -> None:
+    _lock(conn, kind, name)
+    _replace(conn, kind, name, _new_pause(conn, actor, reason))
+    _take_effect(conn, kind, name, actor, "pause", reason)
+
+
+def override(conn: Connection, queue: str, changes: dict[str, Any], actor: str, reason: str | None) -> None:
+    """`changes` are fields of a `QueueRule`. They add to those that an earlier override has set."""
+    _lock(conn, OVERRIDE, queue)
+    settings = load_settings(conn)
+    if changes.get("concurrency", 1) > 1 and settings.declared_rule(queue).ordered:
+        raise Refused(f"queue {queue!r} is ordered, so its jobs run one at a time")
+    stored = msgspec.json.encode(settings.overrides.get(queue, {}) | changes).decode()
+    _replace(conn, OVERRIDE, queue, {"changes": stored, "set_at": conn.sql.now, "set_by": actor, "reason": reason})
+    _take_effect(conn, OVERRIDE, queue, actor, "set", describe_changes(changes) + (f": {reason}" if reason else ""))
+
+
+def lift(conn: Connection, kind: Kind, name: str, actor: str) -> bool:
+    """Ends a pause or an override. Returns False if there was none."""
+    if _lock(conn, kind, name) is None:
+        return False
+    _replace(conn, kind, name, None)
+    _take_effect(conn, kind, name, actor, kind.undoing)
+    return True
+
+
+def snooze(conn: Connection, claim: Claim, seconds: float) -> None:
+    """Pauses the job's queue, or else its name. It never shortens a pause. The caller settles the queue."""
+    kind, name = (NAME_PAUSE, claim.name) if claim.queue is None else (QUEUE_PAUSE, claim.queue)
+    until, before = rows.now(conn) + round(seconds * SECOND), _lock(conn, kind, name)
+    if before is None or (before["paused_until"] is not None and before["paused_until"] < until):
+        row = before or _new_pause(conn, f"job {claim.id}", "it snoozed")
+        _replace(conn, kind, name, row | {"paused_until": until})
+
+
+def _new_pause(conn: Connection, actor: str, reason: str | None) -> Row:
+    return {"paused_at": conn.sql.now, "paused_by": actor, "pause_reason": reason}
+
+
+def end_passed(conn: Connection, now: int, upkeep: Upkeep) -> None:
+    """Ends the pauses whose time is up. The next poll learns of that as of any other change of the settings."""
+    queues = list(conn.execute(select(queue_pauses.c.queue).where(queue_pauses.c.paused_until <= now)).scalars())
+    announce_change(conn, queues)
+    for table in (queue_pauses, name_pauses):
+        conn.execute(delete(table).where(table.c.paused_until <= now))
+    upkeep.changed.update(queues)
+    upkeep.has_more = True
+
+
+# --- Reading
+
+
+class Pauses(NamedTuple):
+    """What a worker must know of the pauses in order to claim. Those of queues are seen to by settling."""
+
+    version: int = -1  # The version of the queues' settings when these were read.
+    names: frozenset[str] = frozenset()
+    next_end: int | None = None
+
+
+def load(conn: Connection, version: int) -> Pauses:
+    names = dict(conn.execute(select(name_pauses.c.name, name_pauses.c.paused_until)).all())
+    ends = [conn.scalar(select(func.min(queue_pauses.c.paused_until))), *names.values()]
+    here = with_boot_runs(names, [socket.gethostname()])
+    return Pauses(version, frozenset(here), min(filter(None, ends), default=None))
+
+
+def with_boot_runs(paused: Mapping[str, T], hosts: Collection[str]) -> dict[str, T]:
+    """Lets the pause of a command also cover its @reboot runs on these hosts, which have names of their own."""
+    commands = [name for name in paused if name.startswith(COMMAND_PREFIX)]
+    return {**{name_on_host(name, host): paused[name] for name in commands for host in hosts}, **paused}
+
+
+def pauses(conn: Connection, kind: Kind) -> dict[str, Pause]:
+    return {row[0]: found for row in conn.execute(select(kind.key.table)) if (found := rows.to_pause(row))}
+
+
+def overrides(conn: Connection) -> dict[str, Override]:
+    return {
+        row.queue: Override(_as_given(row.changes), row.set_by, from_micros(row.set_at), row.reason)
+        for row in conn.execute(select(queue_overrides))
+    }
+
+
+def _as_given(changes: str) -> dict[str, Any]:
+    return {name: None if value == UNLIMITED else value for name, value in msgspec.json.decode(changes).items()}

@@ -1,1 +1,0 @@
-"""What is wrong, and telling people of it: problems, alerts and metrics."""

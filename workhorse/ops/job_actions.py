@@ -1,0 +1,211 @@
+"""What an operator can do to jobs. One job or a thousand go through the same code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from sqlalchemy import delete, select
+
+from workhorse.batches import batch_rows
+from workhorse.core import attempt_rows, transitions
+from workhorse.core.expressions import job
+from workhorse.core.queues.settle import settle_or_nudge
+from workhorse.db.connection import Connection
+from workhorse.db.dialects.base import Dialect
+from workhorse.keys import debouncing, unique_keys
+from workhorse.model.carried import EXCLUSIVE
+from workhorse.model.states import CANCELLED, EXPIRED, FAILED, FINISHED, HELD, LOCKED, STARTED, WAITING, state_of
+from workhorse.model.text import MAX_SUMMARY, storable
+from workhorse.schedules import schedule_rows
+from workhorse.tables.schema import attempts, results
+
+Verb = Literal["reset", "fail", "cancel", "delete"]
+
+APPLIES_TO: dict[Verb, tuple[str, ...]] = {
+    "reset": FINISHED,  # With force, also HELD.
+    "fail": HELD,
+    "cancel": (*reversed(WAITING), *HELD, FAILED, EXPIRED),
+    "delete": (*reversed(WAITING), *FINISHED),
+}
+
+
+class Target(NamedTuple):
+    id: int
+    phase: str
+    claim: int
+    name: str
+    queue: str | None
+    slot: int | None
+    unique_key: str | None
+    schedule: str | None
+    owner: str | None
+    locked_at: int | None
+    started_at: int | None
+    debounce_key: str | None
+    batch_id: int | None
+    member_status: int | None
+    waits_for: int | None
+    rerun_as: int | None
+
+
+def _lock(sql: Dialect, wait: bool) -> Any:
+    targets = select(*(job[name] for name in Target._fields)).where(sql.among(job.id, "ids"))
+    return targets.with_for_update(skip_locked=not wait)
+
+
+def lock(conn: Connection, ids: Sequence[int], *, wait: bool = True) -> list[Target]:
+    return sorted(map(Target._make, conn.rows((_lock, wait), ids=ids)))
+
+
+def apply(
+    conn: Connection, verb: Verb, targets: Sequence[Target], actor: str, *, force: bool = False
+) -> dict[int, str]:
+    """Act on locked rows. Returns why some were left as they are."""
+    refusals = {target.id: why for target in targets if (why := _refusal(verb, target, force))}
+    if verb == "reset":
+        for option in EXCLUSIVE:
+            having = [one for one in targets if getattr(one, option) is not None and one.id not in refusals]
+            refusals |= _WIN_BACK[option](conn, having)
+    batches = {target.batch_id for target in targets if target.batch_id}
+    batch_rows.lock(conn, batches)
+    if chosen := [target for target in targets if target.id not in refusals]:
+        {"reset": _reset, "fail": _fail, "cancel": _cancel, "delete": _delete}[verb](conn, chosen, actor)
+        affected = (t for t in chosen if verb == "reset" or t.slot is not None or t.phase not in FINISHED)
+        settle_or_nudge(conn, {target.queue for target in affected if target.queue is not None})
+        batch_rows.end_if_complete(conn, batches)
+        if verb == "delete" and batches:
+            batch_rows.prune(conn, batches)
+    return refusals
+
+
+def _refusal(verb: Verb, target: Target, force: bool) -> str | None:
+    if target.phase in APPLIES_TO[verb] or (verb == "reset" and force and target.phase in HELD):
+        return why_replaced(target) if verb == "reset" else None
+    state = state_of(target.phase)
+    if target.phase not in HELD:
+        return f"it is {state}" + ("; only a locked or started job can be marked failed" if verb == "fail" else "")
+    advice = "reset it with force (--force), or mark it failed" if verb == "reset" else "cancel it first"
+    return f"it is {state}, held by {target.owner}: {advice}"
+
+
+def why_replaced(target: Target) -> str | None:
+    """Returns why a job cannot run again if a rerun has its place in a batch: the batch would not know of the run."""
+    if target.batch_id and target.rerun_as and target.member_status is None:
+        return f"its rerun, job {target.rerun_as}, has taken its place in batch {target.batch_id}"
+    return None
+
+
+def key_is_held(target: Target, holder: int) -> str:
+    if target.unique_key is not None:
+        return f"its unique key {target.unique_key!r} is held by job {holder}"
+    return f"job {holder} has its debounce key {target.debounce_key!r}, and has not finished"
+
+
+def in_the_way_of_reset(conn: Connection, id: int) -> int | None:
+    """Returns the unfinished job for whose sake a reset of this one would be refused. It takes no lock."""
+    for one in map(Target._make, conn.execute(select(*(job[name] for name in Target._fields)).where(job.id == id))):
+        if one.unique_key is not None and (twin := unique_keys.holding(conn, one.unique_key).twin):
+            return twin.id
+        if one.debounce_key is not None:
+            return debouncing.holder(conn, one.name, one.debounce_key)
+        if one.schedule and schedule_rows.existing(conn, [one.schedule]) and not _holds_up_next_run(conn, one):
+            allows_overlap = schedule_rows.read(conn, one.schedule).declaration.overlap == "allow"
+            return None if allows_overlap else schedule_rows.open_run(conn, one.schedule)
+    return None
+
+
+def _refuse_overlaps(conn: Connection, targets: Sequence[Target]) -> dict[int, str]:
+    refusals = schedule_rows.refuse_overlaps(conn, [(target.id, target.schedule) for target in targets])
+    return {one.id: refusals[one.id] for one in targets if one.id in refusals and not _holds_up_next_run(conn, one)}
+
+
+def _holds_up_next_run(conn: Connection, target: Target) -> bool:
+    """A schedule's next run waits behind one that holds an ordered queue's only slot, so the two cannot overlap."""
+    holds_its_queue = target.phase == FAILED and target.slot == 0
+    return holds_its_queue and schedule_rows.waits_in(conn, str(target.schedule), target.queue)
+
+
+def _retake_unique_keys(conn: Connection, targets: Sequence[Target]) -> dict[int, str]:
+    refusals: dict[int, str] = {}
+    takers: dict[str, int] = {}
+    for key, target in sorted((str(one.unique_key), one) for one in targets):
+        unique_keys.lock(conn, key)
+        twin = unique_keys.holding(conn, key).twin
+        if (taker := takers.setdefault(key, twin.id if twin else target.id)) == target.id:
+            unique_keys.take(conn, key, target.id)
+        else:
+            refusals[target.id] = key_is_held(target, taker)
+    return refusals
+
+
+def _retake_debounce_keys(conn: Connection, targets: Sequence[Target]) -> dict[int, str]:
+    """Of several jobs with one key, only the latest is reset, since it has the latest arguments."""
+    refusals: dict[int, str] = {}
+    takers: dict[tuple[str, str], int] = {}
+    keyed = [(one.name, str(one.debounce_key), one) for one in targets if one.phase in FINISHED]
+    for name, key, target in sorted(keyed, reverse=True):
+        if (name, key) not in takers:
+            takers[name, key] = debouncing.retake(conn, target.id, name, key) or target.id
+        if takers[name, key] != target.id:
+            refusals[target.id] = key_is_held(target, takers[name, key])
+    return refusals
+
+
+# How the jobs that are reset get each exclusive option back. Each function returns why some of them cannot.
+_WIN_BACK: dict[str, Callable[[Connection, Sequence[Target]], dict[int, str]]] = {
+    "queue": lambda conn, targets: {},  # They wait their turn.
+    "schedule": _refuse_overlaps,
+    "unique_key": _retake_unique_keys,
+    "debounce_key": _retake_debounce_keys,
+}
+
+
+def _keep_owner(sql: Dialect) -> Any:
+    """A plain success has no row of history, and the reset is about to clear what the job's row tells of it."""
+    rows = select(job.id, job.claim, job.phase, job.owner, job.started_at, job.finished_at)
+    columns = ["job_id", "claim", "outcome", "owner", "started_at", "finished_at"]
+    ran = rows.where(sql.among(job.id, "ids"), job.owner.is_not(None))
+    return sql.insert_if_absent(attempts).from_select(columns, ran)
+
+
+def _close_attempts(conn: Connection, targets: Sequence[Target], outcome: str, **columns: Any) -> None:
+    for target in targets:
+        if target.phase in HELD:
+            columns.update(outcome=outcome, owner=target.owner, started_at=target.started_at)
+            attempt_rows.write(conn, target.id, target.claim, **columns)
+
+
+def _reset(conn: Connection, targets: Sequence[Target], actor: str) -> None:
+    ids = [target.id for target in targets]
+    _close_attempts(conn, targets, "reset", error=storable(f"reset by {actor} while it was held", MAX_SUMMARY))
+    conn.run(_keep_owner, ids=ids)
+    conn.run((_delete_from, "results"), ids=ids)
+    conn.run(transitions.reset, ids=ids)
+
+
+def _fail(conn: Connection, targets: Sequence[Target], actor: str) -> None:
+    kind, message = "MarkedFailed", storable(f"marked failed by {actor}", MAX_SUMMARY)
+    _close_attempts(conn, targets, FAILED, error_type=kind, error=message)
+    conn.run((transitions.end_by_operator, FAILED), ids=[target.id for target in targets], kind=kind, message=message)
+
+
+def _cancel(conn: Connection, targets: Sequence[Target], actor: str) -> None:
+    _close_attempts(conn, [target for target in targets if target.phase == LOCKED], CANCELLED, cancelled_by=actor)
+    for target in targets:
+        if target.phase == STARTED:  # Only its worker can end it.
+            attempt_rows.write(conn, target.id, target.claim, cancelled_by=actor)
+    if ids := [target.id for target in targets if target.phase != STARTED]:
+        conn.run((transitions.end_by_operator, CANCELLED), ids=ids)
+
+
+def _delete_from(sql: Dialect, table: str) -> Any:
+    id = {"jobs": job.id, "attempts": attempts.c.job_id, "results": results.c.job_id}[table]
+    return delete(id.table).where(sql.among(id, "ids"))
+
+
+def _delete(conn: Connection, targets: Sequence[Target], actor: str) -> None:
+    ids = [target.id for target in targets]
+    for table in ("results", "attempts", "jobs"):
+        conn.run((_delete_from, table), ids=ids)
+    unique_keys.release(conn, [(one.unique_key, one.id, one.waits_for) for one in targets])
+    if debounced := [debouncing.row_name(one.name, one.debounce_key) for one in targets if one.debounce_key]:
+        debouncing.forget(conn, debounced)

@@ -1,0 +1,174 @@
+"""Problems with jobs that run. A job is the subject of one problem at most: the first that applies, in this order."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from workhorse.limits.throttling import Throttles
+from workhorse.model.records import Job
+from workhorse.model.text import counted
+from workhorse.model.times import brief
+from workhorse.problems import locks
+from workhorse.problems.diagnosis import UNKNOWN_JOB_MAY_TAKE, blocked_for
+from workhorse.problems.evidence import Evidence
+from workhorse.problems.kinds import Problem
+from workhorse.problems.queues import count_due
+from workhorse.problems.remedies import command, some
+from workhorse.problems.view import SystemView
+from workhorse.runners.command import GRACE
+from workhorse.schedules.declaration import COMMAND_PREFIX
+
+Key = TypeVar("Key", bound=Hashable)
+
+# Seconds
+_LOCKED_TOO_LONG = 180.0
+_NO_RUN_IS_LONG_BEFORE = 300.0
+_TIME_TO_STOP = 1.0  # After its timeout. A job that stops by then is an ordinary failure.
+_MOST_BLOCKED = 50
+
+
+def find(view: SystemView) -> Iterator[Problem]:
+    evidence = Evidence(view)
+    view.usual(job.name for job in view.held)  # One read serves all the questions below.
+    for finder in (_stuck, locks.write_lock, _blocked, locks.abandoned, _overdue, _long, locks.lock_waits):
+        yield from finder(evidence)
+
+
+def _grouped(jobs: Iterable[Job], key: Callable[[Job], Key]) -> dict[Key, list[Job]]:
+    groups = defaultdict(list)
+    for job in jobs:
+        groups[key(job)].append(job)
+    return groups
+
+
+def _stuck(evidence: Evidence) -> Iterator[Problem]:
+    view = evidence.view
+    for jobs in _grouped(filter(view.why_stuck, view.held), lambda job: job.worker_id).values():
+        job, *others = sorted(jobs, key=lambda job: (job.queue is None, job.id))
+        why, worker = view.why_stuck(job), view.holder_of(job)
+        if worker and worker.state == "stalled":
+            cause = f"Its worker gives no sign of life, but may still be running it: {why}."
+            by_hand = f"Continue or kill process {job.owner}"
+            first = f"Replace its worker: {command('workers replace {}', worker.id)}" if worker.slot else by_hand
+            keys = "`D` replaces its worker" if worker.slot else by_hand
+            first, keys = (f"{text}. Once you know that the job no longer runs," for text in (first, keys))
+        else:
+            cause = f"Its worker ended while it held the job: {why}."
+            first = keys = (
+                "Start a worker, which takes it back: that counts as a failed attempt, "
+                "and with no retries left the job then needs a reset. Or"
+            )
+        which, value = ("--state running --worker {}", job.worker_id) if others else ("{}", job.id)
+        again, give_up = command(f"jobs reset {which} --force", value), command(f"jobs fail {which}", value)
+        behind = count_due(view.conn, job.queue) if job.queue else None
+        what = f"holds queue {job.queue}, {behind} behind" if job.queue else "is stuck"
+        more = f", with {counted(len(others), 'more job')}" if others else ""
+        yield evidence.about(
+            jobs,
+            job,
+            "stuck",
+            f"worker {job.worker_id}",
+            f"#{job.id} {job.name} {what}{more}; {why}",
+            cause,
+            f"{first} run {'them' if others else 'it'} again with {again}, or give up with {give_up}.",
+            console_remedy=f"{keys} `r` resets or fails it.",
+            count=behind,
+            details=(f"also {some([f'#{one.id} {one.name}' for one in others])}",) if others else (),
+        )
+
+
+def _blocked(evidence: Evidence) -> Iterator[Problem]:
+    view, found = evidence.view, 0
+    for queue, held in _grouped(evidence.unexplained(), lambda job: job.queue).items():
+        if not queue or queue in view.paused_queues or not (still := blocked_for(view, queue, held)):
+            continue
+        if found == _MOST_BLOCKED or Throttles(view, [queue]).holds(queue, held):
+            continue
+        if not (due := count_due(view.conn, queue)):
+            continue
+        found, job = found + 1, max(held, key=view.age)
+        arriving = round(60 * view.meter.rates(queue, still, None).arriving)
+        waiting = f"{due} wait{'s' * (due == 1)} behind #{job.id} {job.name}"
+        waiting += f", {arriving:,} more a minute" if arriving else ""
+        others = f", and {counted(len(held) - 1, 'more job')} fill its other slots" if held[1:] else ""
+        holder = evidence.lock_holder(job)
+        remedy, keys = evidence.how_to_end(holder or job)
+        if view.settings.rule(queue).ordered and not holder:
+            remedy += f" An ordered queue goes on without a failed job after {command('jobs cancel {}', job.id)}."
+        yield evidence.about(
+            [*held, *filter(None, [holder])],
+            holder or job,
+            "blocked",
+            queue,
+            f"{queue} has not moved for {brief(still)}; {waiting}",
+            f"#{job.id} {job.name} {evidence.usually(job)}, and holds it on {job.owner}{others}.",
+            remedy,
+            console_remedy=keys,
+            count=due,
+            queue=queue,
+            details=evidence.whereabouts(job),
+        )
+
+
+def _overdue(evidence: Evidence) -> Iterator[Problem]:
+    for job in evidence.unexplained():
+        age, time_to_stop = evidence.view.age(job), _TIME_TO_STOP + GRACE * job.name.startswith(COMMAND_PREFIX)
+        worker = evidence.view.holder_of(job)
+        is_given_up = worker is not None and job.id in worker.overrunning
+        if job.started_at is None and age > _LOCKED_TOO_LONG:
+            kind, what = "locked_long", f"has been locked for {brief(age)}"
+            cause, again = "Its worker took it and has not begun it.", command("jobs reset {} --force", job.id)
+            remedy = f"It has certainly not run, so hand it to another worker: {again}."
+            keys = "It has certainly not run: `r` hands it to another worker."
+        elif is_given_up or (job.started_at and job.timeout is not None and age > job.timeout + time_to_stop):
+            is_late = job.timeout is not None and age > job.timeout
+            past = f"past its timeout of {brief(job.timeout or 0)}" if is_late else "although it was cancelled"
+            kind, what = "overrunning", f"has run {brief(age)}, {past}"
+            cause = "It was asked to stop and has not. It keeps its slot and its queue until its thread is gone."
+            if worker and worker.slot:
+                cause += " Its worker is replaced, and ends it once its other jobs have finished."
+            remedy, keys = (f"{text} Let it call raise_if_cancelled()." for text in evidence.how_to_end(job))
+        else:
+            continue
+        summary, details = f"#{job.id} {job.name} on {job.owner} {what}", evidence.whereabouts(job)
+        yield evidence.about([job], job, kind, job.id, summary, cause, remedy, console_remedy=keys, details=details)
+
+
+def _long(evidence: Evidence) -> Iterator[Problem]:
+    view = evidence.view
+    old = [job for job in evidence.unexplained() if job.started_at and view.age(job) > _NO_RUN_IS_LONG_BEFORE]
+    next_runs = {one.key: (one.next_at - view.now).total_seconds() for one in view.schedules if one.declaration.cron}
+    # One that waits for another job's lock is only the victim.
+    long = (
+        job for job in old if not evidence.lock_holder(job) and _is_long(job, view, next_runs.get(job.schedule or ""))
+    )
+    for (schedule, name), jobs in _grouped(long, lambda job: (job.schedule, job.name)).items():
+        yield _runs_long(evidence, schedule, name, jobs)
+
+
+def _is_long(job: Job, view: SystemView, next_run_in: float | None) -> bool:
+    age, usual = view.age(job), view.usual([job.name]).get(job.name)
+    if usual is None:
+        return job.timeout is None and age > UNKNOWN_JOB_MAY_TAKE
+    # Ten times a run of hours would be long after the next occurrence.
+    is_in_the_way = next_run_in is not None and 3 * next_run_in < age and age > 1.5 * usual.p95
+    return is_in_the_way or age > max(10 * usual.p50, 3 * usual.p95)
+
+
+def _runs_long(evidence: Evidence, schedule: str | None, name: str, jobs: Sequence[Job]) -> Problem:
+    job = max(jobs, key=evidence.view.age)
+    more = f"; so have {len(jobs) - 1:,} more" if jobs[1:] else ""
+    remedy, keys = evidence.how_to_end(job)
+    return evidence.about(
+        jobs,
+        job,
+        "schedule_hung" if schedule else "running_long",
+        schedule or name,
+        f"#{job.id} {schedule or name} has run {brief(evidence.view.age(job))}, and {evidence.usually(job)}{more}",
+        f"It may be slow, or it may hang. It runs on {job.owner}.",
+        remedy,
+        console_remedy=keys,
+        schedule=schedule,
+        count=len(jobs),
+        details=evidence.whereabouts(job),
+    )

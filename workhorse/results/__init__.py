@@ -1,0 +1,1 @@
+"""The values that jobs return, and waiting for a job to end."""

@@ -1,0 +1,1 @@
+"""Runs a job with `process=True` in a child process."""

@@ -1,0 +1,1 @@
+"""The helper processes that see to it that no program outlives its worker, and the line they talk on."""

@@ -1,0 +1,195 @@
+"""Schedule declarations, checked before anything starts."""
+
+import random
+import zlib
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+from workhorse.model.errors import InvalidInput
+from workhorse.model.options import CommonOptions, JobOptions
+from workhorse.model.text import MAX_SUMMARY, checked_number, refuse_unknown, storable, unknown
+from workhorse.model.times import Duration, brief, optional_seconds
+from workhorse.schedules.commands import Command as Command
+from workhorse.schedules.commands import CommandOptions
+
+if TYPE_CHECKING:
+    from workhorse.schedules.cron import Cron
+
+COMMAND_PREFIX = "command:"
+AT_BOOT = "@reboot"
+
+# The bits of a fingerprint that stand for the command, which no row holds.
+_COMMAND_BITS = 20
+
+
+def name_on_host(command_name: str, host: str) -> str:
+    """Returns the name of an @reboot command's run, which only that host's workers know."""
+    return f"{command_name}@{host}"
+
+
+class ScheduleOptions(CommonOptions, total=False):
+    cron: str
+    every: Duration
+    timezone: str | None
+    dst_gap: Literal["skip", "run"]
+    catch_up: Literal["run_once", "run", "skip"]
+    max_catch_up: int
+    grace: Duration | None
+    overlap: Literal["wait", "allow", "skip"]
+    jitter: Duration | None
+    expires_after: Duration | None
+    alert_after: int | None
+    expect_success_within: Duration | None
+    alert_to: str | Sequence[str] | None
+
+
+class CommandScheduleOptions(ScheduleOptions, CommandOptions, total=False):
+    mail_output: bool
+
+
+class ScheduleDeclaration(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a schedule's row holds. Durations are in seconds.
+
+    A new option needs a default, which is left out of the row and the fingerprint. The fields that have none must
+    stay so, and in this order, or released workers would take the same declaration for another.
+    """
+
+    job: str
+    arguments: str
+    options: JobOptions
+    cron: str | None
+    every: float | None
+    timezone: str
+    dst_gap: Literal["skip", "run"]
+    catch_up: Literal["run_once", "run", "skip"]
+    max_catch_up: int
+    grace: float | None
+    overlap: Literal["wait", "allow", "skip"]
+    expires_after: float | None
+    alert_after: int | None
+    expect_success_within: float | None
+    jitter: float | None = None
+    # These two are only displayed. Nothing is ever run from a row.
+    program: str | None = None
+    command: str | None = None
+
+    @property
+    def is_at_boot(self) -> bool:
+        return self.cron == AT_BOOT
+
+    @property
+    def calendar(self) -> "Cron | None":
+        return _calendar(self.cron, self.timezone, self.dst_gap) if self.cron and not self.is_at_boot else None
+
+    @property
+    def timing(self) -> tuple[object, ...]:
+        return (self.cron, self.timezone, self.dst_gap) if self.cron else (self.every,)
+
+    @property
+    def expression(self) -> str:
+        return self.cron or (f"every {brief(self.every)}" if self.every else "?")
+
+    @property
+    def waits_for_runs(self) -> bool:
+        """Whether an unfinished run keeps the next occurrence from becoming a job."""
+        return self.overlap == "wait" or self.every is not None
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether its runs never overlap."""
+        return self.waits_for_runs or self.overlap == "skip"
+
+    def delay(self, key: str, occurrence: datetime) -> timedelta:
+        """Returns the jitter of one occurrence. It is the same on every worker, and ends before the next one."""
+        if not self.jitter:
+            return timedelta()
+        most, calendar = timedelta(seconds=self.jitter), self.calendar
+        share = random.Random(f"{key} {occurrence.timestamp()}").random()
+        return share * (min(most, calendar.after(occurrence) - occurrence) if calendar else most)
+
+    def showing(self, command: Command) -> "ScheduleDeclaration":
+        """Returns a copy with as much of the command as may be displayed."""
+        whole = storable(command.whole, MAX_SUMMARY) if command.is_shown else None
+        return msgspec.structs.replace(self, program=storable(command.program, MAX_SUMMARY), command=whole)
+
+    def fingerprint(self, command: Command | None) -> int:
+        program = zlib.crc32(repr(command and command.identity).encode())
+        declared = msgspec.json.encode(msgspec.structs.replace(self, program=None, command=None))
+        return zlib.crc32(declared) << _COMMAND_BITS | program % (1 << _COMMAND_BITS)
+
+    def matches(self, fingerprint: int) -> bool:
+        """Whether a worker with this fingerprint declares the same, as far as a row can tell."""
+        return self.fingerprint(None) >> _COMMAND_BITS == fingerprint >> _COMMAND_BITS
+
+
+@lru_cache(maxsize=4096)
+def _calendar(expression: str, timezone: str | None, dst_gap: Literal["skip", "run"]) -> "Cron":
+    from workhorse.schedules.cron import Cron  # Applications that only enqueue do not pay for croniter.
+
+    return Cron(expression, timezone, dst_gap=dst_gap)
+
+
+def declare(job: str, arguments: str, defaults: JobOptions, given: Mapping[str, Any]) -> ScheduleDeclaration:
+    refuse_unknown("option", given, ScheduleOptions.__annotations__)
+    cron, timezone = given.get("cron"), given.get("timezone")
+    if (cron is None) == (given.get("every") is None):
+        raise InvalidInput("give either cron or every")
+    for name in ("cron", "timezone"):
+        if not isinstance(given.get(name), str | None):
+            raise InvalidInput(f"{name} must be a text, not {given[name]!r:.60}")
+    gaps = ("run", "skip") if job.startswith(COMMAND_PREFIX) else ("skip", "run")
+    dst_gap = _choice(given, "dst_gap", gaps)
+    is_at_boot = cron is not None and cron.strip().lower() == AT_BOOT
+    if cron is None or is_at_boot:  # It needs no zone, so the host's must not make two workers differ.
+        from workhorse.model.zones import load_zone
+
+        expression, timezone = cron and AT_BOOT, load_zone(timezone or "UTC").key
+    else:
+        calendar = _calendar(cron, timezone, dst_gap)
+        expression, timezone = calendar.expression, calendar.timezone
+    catch_up = _choice(given, "catch_up", ("run_once", "run", "skip"))
+    overlap = _choice(given, "overlap", ("wait", "allow", "skip"))
+    if overlap == "skip" and catch_up == "run":
+        raise InvalidInput('overlap="skip" would drop the runs that catch_up="run" makes up for: give one of them')
+    if catch_up == "skip" and given.get("grace") is None:
+        raise InvalidInput('catch_up="skip" needs grace: how late a run may still start')
+    if catch_up != "skip" and given.get("grace") is not None:
+        raise InvalidInput('grace has an effect only with catch_up="skip"')
+    alert_after = given.get("alert_after")
+
+    def duration(name: str) -> float | None:
+        return optional_seconds(given.get(name), name, positive=True)
+
+    return ScheduleDeclaration(
+        job=job,
+        arguments=arguments,
+        options=defaults.updated({name: given[name] for name in CommonOptions.__annotations__ if name in given}),
+        cron=expression,
+        timezone=timezone,
+        dst_gap=dst_gap,
+        catch_up=catch_up,
+        max_catch_up=checked_number(given.get("max_catch_up", 10), "max_catch_up", 1, 10_000),
+        overlap=overlap,
+        jitter=optional_seconds(given.get("jitter"), "jitter") or None,
+        alert_after=None if alert_after is None else checked_number(alert_after, "alert_after", 1, 1_000_000),
+        every=duration("every"),
+        grace=duration("grace"),
+        expires_after=duration("expires_after"),
+        expect_success_within=duration("expect_success_within"),
+    )
+
+
+def blank_declaration() -> ScheduleDeclaration:
+    """Stands in for one that cannot be read."""
+    return msgspec.structs.replace(declare("?", "{}", JobOptions(), {"every": 1}), every=None)
+
+
+def _choice(given: Mapping[str, Any], name: str, choices: Sequence[str]) -> Any:
+    value = given.get(name, choices[0])
+    if value not in choices:
+        raise InvalidInput(unknown(name, str(value), choices))
+    return value

@@ -1,0 +1,94 @@
+"""Looking at schedules, and steering them. None of this needs the application's code."""
+
+import builtins
+from collections.abc import Iterable
+from datetime import datetime
+
+from workhorse.core import action_log
+from workhorse.core.liveness import worker_rows
+from workhorse.db.connection import Connection
+from workhorse.history.records import Run
+from workhorse.model.errors import Refused
+from workhorse.model.records import Count, Enqueued, ResumePreview, Schedule, WorkerInfo
+from workhorse.model.text import checked_name
+from workhorse.model.times import aware, from_micros
+from workhorse.ops.base import Operations, checked_limit, current_actor, stored_reason
+from workhorse.schedules import catch_up, past_runs, ranges, runs, schedule_rows
+from workhorse.tables import rows
+
+
+class Schedules(Operations):
+    """`app.schedules`."""
+
+    def get(self, key: str) -> Schedule:
+        return self._store.read(schedule_rows.get, _checked(key))
+
+    def list(
+        self, *, limit: int | None = None, after: str | None = None, match: str | None = None
+    ) -> builtins.list[Schedule]:
+        """By key. `match` is any part of the key."""
+        return self._store.read(schedule_rows.page, after, checked_limit(limit), match)
+
+    def pause(self, key: str, reason: str | None = None) -> None:
+        """No further occurrence becomes a job. A job that exists already still runs."""
+        self._store.write(runs.pause, _checked(key), current_actor(), stored_reason(reason))
+
+    def preview_resume(self, key: str) -> ResumePreview:
+        """What catch-up would enqueue and drop if the schedule went on now."""
+
+        def read(conn: Connection) -> ResumePreview:
+            plan = schedule_rows.read(conn, _checked(key)).plan(conn, from_micros(rows.now(conn)))
+            dropped = Count.up_to(len(plan.dropped), catch_up.MOST_COUNTED - 1)
+            return ResumePreview(plan.run, dropped, plan.position.next_at)
+
+        return self._store.read(read)
+
+    def resume(self, key: str, *, skip_missed: bool = False) -> None:
+        """Catch-up decides about what passed meanwhile, unless `skip_missed` drops it all.
+
+        It also brings back a schedule that advanced while the database's clock was ahead.
+        """
+        self._store.write(runs.resume, _checked(key), current_actor(), skip_missed)
+
+    def past_runs(self, key: str, *, limit: int | None = None) -> builtins.list[Run]:
+        """Its runs and missed occurrences of the last 30 days, newest first. They outlive the clean-up of jobs."""
+        schedule = self.get(key)
+        found = self._store.read(past_runs.latest, schedule.key, checked_limit(limit))
+        return past_runs.with_jitter(found, schedule.declaration)
+
+    def run(self, key: str, *, occurrence: datetime | None = None) -> Enqueued:
+        """Run now: for a past `occurrence`, or else for one that is overdue, if there is one."""
+        if occurrence is not None:
+            return self.run_range(key, aware(occurrence, "occurrence"), occurrence)[0]
+        receipt = self._store.write(runs.run_now, _checked(key), current_actor())
+        self._announce()
+        return receipt
+
+    def run_range(self, key: str, first: datetime, last: datetime) -> tuple[Enqueued, int]:
+        """Run the past occurrences from `first` to `last`, one at a time. Returns the first job, and their number."""
+        times = aware(first, "first"), aware(last, "last")
+        started = self._store.write(ranges.run, _checked(key), *times, current_actor())
+        self._announce()
+        return started
+
+    def forget(self, key: str) -> None:
+        """Delete the row of a schedule that is no longer declared. Its jobs stay."""
+
+        def delete(conn: Connection) -> None:
+            for worker in worker_rows.listing(conn):
+                if worker.state == "running" and key in worker.schedules:
+                    raise Refused(f"worker {worker.label} declares schedule {key!r}: remove it there, or pause it")
+            schedule_rows.forget(conn, _checked(key))
+            action_log.add(conn, current_actor(), "forget", f"schedule {key}")
+
+        self._store.write(delete)
+
+
+def is_undeclared(key: str, workers: Iterable[WorkerInfo]) -> bool:
+    """Workers run, and none declares it. While none runs, nobody can tell."""
+    running = [worker for worker in workers if worker.state == "running"]
+    return bool(running) and not any(key in worker.schedules for worker in running)
+
+
+def _checked(key: str) -> str:
+    return checked_name(key, "a schedule's key")

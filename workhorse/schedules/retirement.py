@@ -1,0 +1,64 @@
+"""Which application each schedule belongs to. Only that one, by running without it, lets a schedule retire.
+
+Schedules point to a row of `applications` by its digest, since a list of job names is too long to repeat in each.
+"""
+
+import hashlib
+from collections.abc import Collection
+
+import msgspec
+from sqlalchemy import delete, select, update
+
+from workhorse.core.liveness import worker_rows
+from workhorse.db.connection import Connection, batches
+from workhorse.model.applications import Application
+from workhorse.schedules.declaration import COMMAND_PREFIX
+from workhorse.tables import rows
+from workhorse.tables.schema import applications, schedules
+
+row = schedules.c
+
+
+def note_owner(conn: Connection, ours: Application, keys: Collection[str]) -> None:
+    """Notes that these schedules, whose rows exist, belong to this application."""
+    if not keys:
+        return
+    text = msgspec.json.encode(ours.as_stored(), order="deterministic")
+    digest = hashlib.sha256(text).hexdigest()
+    if not conn.scalar(select(applications.c.digest).where(applications.c.digest == digest)):
+        conn.execute(conn.sql.insert_if_absent(applications), {"digest": digest, "application": text.decode()})
+    is_outdated = row.declared_by.is_(None) | (row.declared_by != digest) | row.undeclared_at.is_not(None)
+    for batch in batches(sorted(keys)):
+        outdated = update(schedules).where(row.name.in_(batch), is_outdated)
+        conn.execute(outdated.values(declared_by=digest, undeclared_at=None))
+
+
+def note_removed(conn: Connection, ours: Application, declared: Collection[str]) -> None:
+    """Marks this application's schedules that neither it nor a live worker declares any more."""
+    now, owners = rows.now(conn), {digest: _decoded(text) for digest, text in conn.execute(select(applications))}
+    stored = conn.execute(select(row.name, row.declared_by, row.declared_at, row.undeclared_at)).all() if owners else []
+    # A command's name goes with its schedule, so its absence does not point to another application.
+    nearly_ours = {digest: owner for digest, owner in owners.items() if owner and ours.succeeds(owner, removed=1)}
+    surely_ours = {digest for digest, owner in nearly_ours.items() if ours.succeeds(owner)}
+    removed = {
+        key
+        for key, digest, declared_at, undeclared_at in stored
+        if key not in declared and (undeclared_at or 0) < declared_at and digest in nearly_ours
+        if digest in surely_ours or COMMAND_PREFIX + key in nearly_ours[digest].job_names
+    }
+    if removed:
+        removed -= {key for worker in worker_rows.listing(conn) if worker.alive for key in worker.schedules}
+    for batch in batches(sorted(removed)):
+        # Waiting for a locked row would hold up this worker's schedules. A later renewal marks that row.
+        unlocked = select(row.name).where(row.name.in_(batch)).with_for_update(skip_locked=True)
+        for key in conn.execute(unlocked).scalars().all():
+            conn.execute(update(schedules).where(row.name == key).values(undeclared_at=now))
+    for digest in sorted(owners.keys() - {one.declared_by for one in stored}):
+        conn.execute(delete(applications).where(applications.c.digest == digest))
+
+
+def _decoded(text: str) -> Application | None:
+    try:
+        return msgspec.json.decode(text, type=Application)
+    except msgspec.MsgspecError:
+        return None  # It was changed by hand, and its schedules then belong to no one.

@@ -1,0 +1,1 @@
+"""Shows an operator where a running job's code is."""

@@ -1,1 +1,0 @@
-"""All of Workhorse's SQL."""

@@ -1,1 +1,0 @@
-"""Jobs' rows, from enqueue to deletion."""

@@ -1,1 +1,0 @@
-"""What is stored only for operators: counts, alerts and the action log."""

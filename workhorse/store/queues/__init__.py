@@ -1,1 +1,0 @@
-"""Named queues: their rules, and which of their jobs may start."""

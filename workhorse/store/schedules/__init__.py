@@ -1,1 +1,0 @@
-"""Schedules' rows, and the runs that they make."""

@@ -1,1 +1,0 @@
-"""Workers' rows, and the recovery of a dead worker's jobs."""

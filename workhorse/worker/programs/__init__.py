@@ -1,1 +1,0 @@
-"""The processes that a job starts, which must end with its worker."""
