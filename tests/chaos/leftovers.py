@@ -1,9 +1,10 @@
 """Cleans up all of a run's jobs, and counts the rows that stay behind."""
 
-from sqlalchemy import func, select
+from sqlalchemy import func, select, update
 
 from workhorse import JobFilter
 from workhorse.keys import stray_keys
+from workhorse.store.workers import stacks
 from workhorse.tables import schema
 
 # These outlive the jobs. Any other table, and so each new one, must be empty once the jobs are gone.
@@ -18,6 +19,9 @@ def after_clean_up(app):
     # A failed `then` keeps its members from a clean-up, but not from an operator.
     app.jobs.apply("delete", JobFilter(words=("lot-",)))
     stray_keys.remove_all(app.jobs._store)
+    with app.engine.begin() as connection:  # A killed worker's stacks are swept away once they are old.
+        connection.execute(update(schema.stacks).values(seen_at=1))
+    stacks.sweep(app.jobs._store)
     batch, left = schema.batches.c, {}
     with app.engine.connect() as connection:
         for table in schema.metadata.tables.values():
