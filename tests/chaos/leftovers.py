@@ -4,7 +4,7 @@ from sqlalchemy import func, select, update
 
 from workhorse import JobFilter
 from workhorse.keys import stray_keys
-from workhorse.store.workers import stacks
+from workhorse.stacks import mailboxes
 from workhorse.tables import schema
 
 # These outlive the jobs. Any other table, and so each new one, must be empty once the jobs are gone.
@@ -21,7 +21,7 @@ def after_clean_up(app):
     stray_keys.remove_all(app.jobs._store)
     with app.engine.begin() as connection:  # A killed worker's stacks are swept away once they are old.
         connection.execute(update(schema.stacks).values(seen_at=1))
-    stacks.sweep(app.jobs._store)
+    mailboxes.sweep(app.jobs._store)
     batch, left = schema.batches.c, {}
     with app.engine.connect() as connection:
         for table in schema.metadata.tables.values():
