@@ -4,13 +4,13 @@ import contextlib
 import os
 import signal
 import subprocess
-import tempfile
 from collections.abc import Callable
 from typing import IO
 
 import msgspec
 
 from workhorse.model.errors import CommandFailed
+from workhorse.model.scratch_files import scratch_file
 from workhorse.model.text import masked
 from workhorse.problems.kinds import Problem
 from workhorse.schedules.declaration import Command
@@ -28,7 +28,7 @@ def command_callback(command: Command) -> Callable[[Problem], None]:
 
     def alert_command(problem: Problem) -> None:
         # Files, not pipes: a mailer that goes into the background would keep a pipe open.
-        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as said:
+        with scratch_file() as given, scratch_file() as said:
             given.write(as_json(problem) + b"\n")
             given.seek(0)
             if status := _run(command, given, said):

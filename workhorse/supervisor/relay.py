@@ -11,12 +11,12 @@ import os
 import select
 import stat
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Iterable
 
 from workhorse.host import streams
+from workhorse.model.scratch_files import scratch_file
 from workhorse.model.settings_files import LogFormat
 from workhorse.runners.programs.line import readable
 from workhorse.supervisor import log_lines
@@ -137,7 +137,7 @@ class Relay:
             self._read()
             if self._changed.wait_for(lambda: not (self._backlog or self._being_written), _WAIT_AT_EXIT):
                 return
-            with tempfile.TemporaryFile() as rest:
+            with scratch_file() as rest:
                 rest.write(self._being_written + self._take_note() + self._backlog)
                 rest.seek(0)
                 self._backlog.clear()

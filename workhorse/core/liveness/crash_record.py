@@ -9,12 +9,12 @@ import faulthandler
 import mmap
 import os
 import re
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from workhorse.model.scratch_files import scratch_file
 from workhorse.model.settings import MAX_THREADS
 
 _TICKS, _SUSPECT, _HAS_LEFT, _FIRST_ROW = range(4)
@@ -31,14 +31,6 @@ class Row(NamedTuple):
     native_thread: int
 
 
-def _new_file() -> int:
-    """Where it can, it stays off the disk, which may be full."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("workhorse-crash-record")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
-
-
 class CrashRecord:
     """Without a descriptor, as in a worker with no supervisor, nobody reads it."""
 
@@ -53,7 +45,8 @@ class CrashRecord:
     def create(cls) -> "CrashRecord":
         """For a supervisor. Where the system refuses the file, the worker must still start."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
-            descriptor = _new_file()
+            with scratch_file() as file:
+                descriptor = os.dup(file.fileno())
             undo.callback(os.close, descriptor)
             os.write(descriptor, bytes(_SIZE))
             record = cls(descriptor)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import tempfile
 import threading
 import time
 from queue import Empty, SimpleQueue
@@ -12,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from workhorse.model.scratch_files import scratch_file
 from workhorse.runners.process.messages import DUMP_STACK
 from workhorse.runners.programs.guard import GRACE
 from workhorse.runners.programs.guarded import MARK, GuardProcess, new_line
@@ -35,7 +35,7 @@ class Child:
         self._is_dismissed = self._is_closed = False
         with contextlib.ExitStack() as stack:
             # Python writes the child's stack here when it crashes, and on request.
-            self._dump = stack.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
+            self._dump = stack.enter_context(scratch_file())
             self.line, theirs = new_line()
             stack.callback(self.line.close)
             with theirs:
@@ -104,6 +104,7 @@ class Child:
     def take_dump(self) -> str:
         text = os.pread(self._dump.fileno(), 100_000, 0).decode(errors="replace")
         self._dump.truncate(0)
+        self._dump.seek(0)  # The child writes at the same position.
         return text
 
     def read_stack(self) -> Frames:
