@@ -64,7 +64,7 @@ def check(
 
 
 def _describe(problems: list["Problem"], status: int, limit: int, database: str) -> None:
-    from workhorse.problems.causes import summary_tells_cause
+    from workhorse.problems.finders import summary_tells_cause
 
     severities = Counter(one.severity for one in problems).items()
     counts = ", ".join(f"{count} {word}" if word == "critical" else counted(count, word) for word, count in severities)

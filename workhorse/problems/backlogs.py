@@ -10,12 +10,11 @@ from workhorse.limits.throttling import Throttles
 from workhorse.model.options import NO_QUEUE, named_queue
 from workhorse.model.records import Queue, Trend
 from workhorse.model.times import brief, from_micros
-from workhorse.problems import flow
 from workhorse.problems.diagnosis import describe_queues, trend_of
 from workhorse.problems.kinds import Problem
 from workhorse.problems.queues import DEPTH_CAP, count_due
 from workhorse.problems.remedies import command, some
-from workhorse.problems.trends import SHRINKS_FROM
+from workhorse.problems.trends import SHRINKS_FROM, longest_waits
 from workhorse.problems.view import SystemView
 
 _POOL = "the pool"
@@ -36,7 +35,7 @@ def find(view: SystemView) -> Iterator[Problem]:
         if one.trend.bound_by == "limit" and _lasts(one.trend, f"queue {one.queue.name}", view):
             yield _of_a_limit(one, view)
     if starved := [one for one in found if one.trend.bound_by == "pool" and _lasts(one.trend, _POOL, view)]:
-        # A queue that waits its turn stands still by itself, so all the work together decides.
+        # Queues take turns in a full pool, so one of them may stand still while the work as a whole shrinks.
         changed_at = max(worker.started_at for worker in view.running)
         rates = view.meter.rates(None, min(view.max_wait(named_queue(one.queue.name)) for one in starved), changed_at)
         whole = Trend(60 * rates.arriving, 60 * rates.leaving, "pool", None)
@@ -50,10 +49,11 @@ def _overdue(view: SystemView) -> Iterator[_Backlog]:
     def overdue_by(queue: str | None, since: datetime) -> float:
         return (view.now - since).total_seconds() / view.max_wait(queue)
 
-    waits = {queue: from_micros(at) for queue, at in flow.longest_waits(view.conn).items()}
-    if view.paused_names:  # The oldest may be of a paused name.
+    waits = {queue: from_micros(at) for queue, at in longest_waits(view.conn).items()}
+    if view.paused_names:  # The oldest job with no queue may have a paused name, and then it is meant to wait.
         waits.pop(None, None)
-    # A deep queue hides the others from that sample. But a queue that is at its limit has a job running.
+    # One deep queue can fill that whole sample. So the queues of the running jobs are looked at too, which includes
+    # every queue that is at its limit.
     suspects = {job.queue: job.perform_at for job in view.held} | waits
     scores = {queue: overdue_by(queue, at) for queue, at in suspects.items() if queue not in view.paused_queues}
     worst = sorted((queue for queue in scores if queue and scores[queue] > 1), key=lambda queue: -scores[queue])

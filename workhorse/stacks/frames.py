@@ -22,7 +22,7 @@ from workhorse.host import private_names
 from workhorse.model.text import storable, without_passwords
 from workhorse.stacks.records import Frame, Sample
 
-Place = tuple[str, int, str]  # A file, a line and a function.
+CodeLine = tuple[str, int, str]  # A file, a line and a function.
 
 _ENGINE = f"{Path(__file__).parents[1]}{os.sep}"
 _BUILT_IN_JOBS = f"{_ENGINE}builtin.py"
@@ -104,7 +104,7 @@ def _with_callers(frame: FrameType | None) -> list[FrameType]:
 
 
 def _of_greenlet(innermost: greenlet) -> list[FrameType]:
-    """A library such as SQLAlchemy may have started this greenlet inside the portal."""
+    """Includes the frames of its parents, since a library such as SQLAlchemy may run greenlets within ours."""
     frames: list[FrameType] = []
     one: greenlet | None = innermost
     while one is not None and one.parent is not None:
@@ -112,7 +112,7 @@ def _of_greenlet(innermost: greenlet) -> list[FrameType]:
     return frames
 
 
-def _described(places: list[Place], attempt: Attempt) -> Sample:
+def _described(places: list[CodeLine], attempt: Attempt) -> Sample:
     package = _package_of(attempt)
     places = [place for place in places if not place[0].startswith(_ENGINE) or place[0] == _BUILT_IN_JOBS]
     own = [at for at, (file, _, _) in enumerate(places) if _is_own(file, package)]
@@ -121,7 +121,7 @@ def _described(places: list[Place], attempt: Attempt) -> Sample:
     return Sample(frames=list(_frames([places[at] for at in kept], package)), omitted=len(shown) - len(kept))
 
 
-def _frames(places: list[Place], package: str | None) -> Iterator[Frame]:
+def _frames(places: list[CodeLine], package: str | None) -> Iterator[Frame]:
     for file, line, function in places:
         source = without_passwords(linecache.getline(file, line).strip())
         name, source = storable(function, _LONGEST_TEXT), storable(source, _LONGEST_TEXT)

@@ -5,7 +5,8 @@ from datetime import datetime
 
 import msgspec
 
-ABANDONED = 0  # This stands for the claim number of an attempt that was taken away, and whose thread still runs.
+# A thread may go on after its job was taken from it. Its stack is stored under this number, in place of the claim's.
+ABANDONED = 0
 
 Key = tuple[int, int]  # A job's id and its claim number.
 
@@ -28,8 +29,8 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     omitted: int = 0  # So many frames are left out of the middle of a deep stack.
     processes: list[str] = []  # A command has these instead of frames, such as "pg_dump (pid 411, sleeping)".
     waits_for: int | str | None = None  # The job whose lock it waits for, or the server's session in words.
-    holds_write_lock: bool = False  # This is SQLite's, which shuts out every other writer.
-    sessions: list[str] = []  # These are the server's ids of its connections.
+    holds_write_lock: bool = False  # SQLite's write lock, which shuts out every other writer.
+    sessions: list[str] = []  # The ids that the server has given to its connections.
 
     @property
     def own_frame(self) -> Frame | None:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from workhorse import JobFilter
 from workhorse.limits import budgets
 from workhorse.model.states import LATER, PARKED, SUCCEEDED
-from workhorse.problems import flow
+from workhorse.problems import trends
 
 
 def look_for_decay(app, store):
@@ -15,6 +15,6 @@ def look_for_decay(app, store):
     successor = replace(app.jobs.list(limit=1)[0], phase=LATER, waits_for=1)
     app.jobs.list(state="later", after=successor)
     for phase, queue in ((SUCCEEDED, None), (PARKED, "mail")):
-        store.read(flow.latest, phase, queue)
-    store.read(flow.longest_waits)
+        store.read(trends.latest, phase, queue)
+    store.read(trends.longest_waits)
     store.read(budgets.next_starts, ["mail"])

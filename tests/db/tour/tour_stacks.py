@@ -3,8 +3,8 @@
 from workhorse.core.liveness import replacing, worker_rows
 from workhorse.core.liveness.deaths import Death
 from workhorse.stacks import mailboxes
+from workhorse.stacks.mailboxes import StackRows
 from workhorse.stacks.records import Sample
-from workhorse.stacks.stack_rows import StackRows
 
 
 def take(app, store):
