@@ -19,7 +19,7 @@ from tests.core.model_run import STEPS, Run, with_own_clock
 from tests.core.plain_model import Model
 from workhorse import Workhorse
 from workhorse.batches.operations import Batches
-from workhorse.core import exchange, poll_clock, survey
+from workhorse.core import exchange, polls, survey
 from workhorse.db.dialects.oracle import Oracle
 from workhorse.history.operations import Types
 from workhorse.model import retries
@@ -63,7 +63,7 @@ def test_the_store_does_what_the_model_does(app, database, manner, front, monkey
         app.job(lambda change=0: None, name=name)
     store = with_own_clock(app, manner)
     # No time passes for an exchange, so it polls only for a reason. Short fronts make it jump through the lanes.
-    for module in (exchange, poll_clock):
+    for module in (exchange, polls):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: 0))
     monkeypatch.setattr(survey, "_FRONT", front)
 

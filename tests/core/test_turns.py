@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.waiting import wait_for_state, wait_until
 from workhorse import JobFilter
-from workhorse.core import slots
+from workhorse.core import poller
 from workhorse.model.queues import MOST_READY
 
 FLOOD = 400  # More than a survey reads one by one.
@@ -68,7 +68,7 @@ def test_an_unlimited_queue_fills_a_large_pool_of_async_jobs_that_take_no_thread
 
 @pytest.mark.databases("sqlite")
 def test_with_every_thread_taken_a_large_pool_claims_only_async_jobs(app, monkeypatch):
-    monkeypatch.setattr(slots, "MAX_THREADS", 2)
+    monkeypatch.setattr(poller, "MAX_THREADS", 2)
     released = threading.Event()
 
     @app.job

@@ -23,8 +23,7 @@ from workhorse.batches.closer import Closer
 from workhorse.core import claim, finish, job_queries, misfits, transitions
 from workhorse.core.claim import Claimer, Room, Shape
 from workhorse.core.expressions import job, number
-from workhorse.core.outlook import Lookout, Outlook
-from workhorse.core.poll_clock import FIRST_RETRY, PollClock
+from workhorse.core.polls import FIRST_RETRY, Lookout, Outlook, PollClock
 from workhorse.core.queues import nudges
 from workhorse.core.queues.settle import Settled, Settler
 from workhorse.core.turns import Turn

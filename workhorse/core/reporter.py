@@ -3,16 +3,14 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from workhorse.alerts.dispatching import Dispatching
 from workhorse.core.attempt.attempt import Attempt
 from workhorse.core.attempt.callbacks import Callbacks
 from workhorse.core.finish import REFUSED, RETRYING, Verdicts
 from workhorse.core.liveness.losses import error_of
 from workhorse.core.liveness.recovery import Recovered
 from workhorse.db.database import Contention
-from workhorse.history.tallying import Tallying
 from workhorse.host import log_tap
 from workhorse.model.errors import CommandFailed, DatabaseError, JobCancelled
 from workhorse.model.states import CANCELLED, FAILED, SNOOZED, SUCCEEDED, WAITS_AGAIN
@@ -20,6 +18,8 @@ from workhorse.schedules.declaration import COMMAND_PREFIX
 
 log = logging.getLogger("workhorse.worker")
 jobs_log = logging.getLogger("workhorse.jobs")
+
+OnEnded = Callable[[Sequence[Attempt], Verdicts], None]
 
 _LINE = "job %s %s %s (%.3f s)%s"
 _WORDS = {
@@ -34,10 +34,11 @@ _WORDS = {
 
 
 class Reporter:
-    def __init__(self, callbacks: Callbacks, dispatcher: Dispatching | None = None) -> None:
+    """`on_ended` hears of attempts as `ended` does. A worker gives it what counts them and what mails their output."""
+
+    def __init__(self, callbacks: Callbacks, on_ended: Sequence[OnEnded] = ()) -> None:
         self._callbacks = callbacks
-        self._dispatcher = dispatcher
-        self.tallying = Tallying()
+        self._on_ended = on_ended
         self._lock = threading.Lock()
         self._failing: set[str] = set()
         self._outage_began: float | None = None
@@ -47,11 +48,8 @@ class Reporter:
         """Reports attempts, once the database has said what became of them. A success has no verdict."""
         if not attempts:
             return
-        self.tallying.add(attempts, verdicts)
-        if self._dispatcher and self._dispatcher.wants_output:
-            for outcome in (attempt.outcome for attempt in attempts):
-                if outcome and outcome.notes and outcome.notes.log:
-                    self._dispatcher.add_output(outcome)
+        for tell in self._on_ended:
+            tell(attempts, verdicts)
         if not verdicts and not jobs_log.isEnabledFor(logging.INFO):
             return
         if not verdicts and log_tap.write_infos and log_tap.is_unobserved(jobs_log):
@@ -73,7 +71,6 @@ class Reporter:
 
     def recovered(self, recovered: Recovered) -> None:
         log.warning("%s", recovered.note)
-        self.tallying.add_lost(len(recovered.lost))
         for outcome, will_retry in recovered.lost:
             assert outcome.failure
             self._callbacks.attempt_failed(outcome, error_of(outcome.failure), will_retry=will_retry)

@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 from workhorse.core.attempt import forked, leftovers, portal
 from workhorse.core.attempt.attempt import Attempt
 from workhorse.core.attempt.job_loop import JobLoop
-from workhorse.core.attempt.stoppable import Stoppable
-from workhorse.core.attempt.stopper import SUSPENDED_NAP
+from workhorse.core.attempt.stopper import SUSPENDED_NAP, Stoppable
 from workhorse.host import private_names
 
 T = TypeVar("T")
@@ -105,7 +104,7 @@ class _TasksOfJob(portal.Pacer):
         attempt = self.attempt
         assert attempt
         try:
-            with Stoppable(attempt):
+            with Stoppable(attempt.stopper):
                 attempt.coroutine = awaitable
                 attempt.keep_result(forked.call_in_parent(portal.wait_for, awaitable, self))
         except BaseException:

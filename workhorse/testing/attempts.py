@@ -17,9 +17,9 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from workhorse.core.attempt import hooks, leftovers, portal
-from workhorse.core.attempt.async_hooks import AsyncHook, HookTask, Steps
 from workhorse.core.attempt.attempt import Attempt, running
 from workhorse.core.attempt.context import Context
+from workhorse.core.attempt.hooks import AsyncHook, HookTask, Steps
 from workhorse.core.attempt.job_loop import JobLoop
 from workhorse.model.attempts import Claim, Outcome
 from workhorse.model.errors import InvalidInput, JobCancelled, JobTimeout

@@ -16,12 +16,13 @@ from workhorse.core.attempt.attempt import Attempt
 from workhorse.core.attempt.context import Context
 from workhorse.core.liveness import leases
 from workhorse.core.liveness.heartbeat import BEAT_EVERY, Heartbeat
-from workhorse.core.liveness.rescue import Rescue
+from workhorse.core.liveness.recovery import Recovered, Recovery
 from workhorse.core.periodic import Periodic
 from workhorse.core.queues.sweep import Sweep
 from workhorse.core.reporter import Reporter
 from workhorse.db.dialects.base import LOCK_WAIT
 from workhorse.history.recorder import Recorder
+from workhorse.history.tallying import Tallying
 from workhorse.model.times import SECOND
 from workhorse.schedules import schedule_rows
 from workhorse.stacks import mailboxes
@@ -54,17 +55,22 @@ class Duties:
         heartbeat: Heartbeat,
         running: Mapping[tuple[int, int], Attempt],
         reporter: Reporter,
+        tallying: Tallying,
         declarations: Declarations,
         adopt_declarations: Callable[[], None],
     ) -> None:
+        def report_recovery(recovered: Recovered) -> None:
+            tallying.add_lost(len(recovered.lost))
+            reporter.recovered(recovered)
+
         store, dead_after = context.store, context.settings.dead_after
         self._store, self._token, self._is_leader = store, heartbeat.me.token, False
-        self.rescue = rescue = Rescue(context, heartbeat, reporter)
-        recorder, sampler = Recorder(context, self._token, reporter.tallying), Sampler(context, running)
+        self.recovery = recovery = Recovery(context, heartbeat, report_recovery)
+        recorder, sampler = Recorder(context, self._token, tallying), Sampler(context, running)
         prune_batches = partial(store.write, batch_rows.prune_empty, patience=LOCK_WAIT)
         self._list = [
             Duty("stacks", sampler.sample, SAMPLE_EVERY, first_in=0, at_stop=sampler.close, thread="stacks"),
-            Duty("recovery", rescue.take_jobs_back, dead_after / 10, first_in=0),
+            Duty("recovery", recovery.take_jobs_back, dead_after / 10, first_in=0),
             Duty("notes", partial(live_notes.trade, store, running), 0.5, first_in=0),
             Duty("counts", recorder.write_counts, 2, first_in=1, at_stop=recorder.write_counts),
             Duty("signs of life", recorder.note_life, dead_after / 2, at_stop=recorder.note_life),
@@ -77,7 +83,7 @@ class Duties:
             Duty("summaries", recorder.fold, 2, first_in=1, leader_only=True, at_stop=recorder.fold),
             Duty("old history", recorder.tidy, _TIDY_EVERY, leader_only=True, at_stop=recorder.tidy),
             Duty("forgotten queues", Sweep(store).nudge_forgotten, _TIDY_EVERY, leader_only=True),
-            Duty("dead workers", rescue.forget_long_dead, _TIDY_EVERY, leader_only=True),
+            Duty("dead workers", recovery.forget_long_dead, _TIDY_EVERY, leader_only=True),
             Duty("empty batches", prune_batches, _TIDY_EVERY, leader_only=True),
             Duty("old stacks", partial(mailboxes.sweep, store), 2 * _TIDY_EVERY, leader_only=True),
         ]

@@ -1,15 +1,17 @@
-"""Runs a worker within its `around_worker` hooks."""
+"""What surrounds a worker's run: the application's `around_worker` hooks, and the signals that stop it."""
 
 import asyncio
 import contextlib
 import contextvars
 import logging
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from workhorse.core.attempt import hooks
-from workhorse.core.attempt.async_hooks import HookTask
+from workhorse.core.attempt import forked, hooks
 from workhorse.core.attempt.context import Context
+from workhorse.core.attempt.hooks import HookTask
 from workhorse.model.errors import WorkhorseError
 
 log = logging.getLogger("workhorse.worker")
@@ -64,3 +66,24 @@ class Lifespan:
             yield
         finally:
             self._starting = None
+
+
+@contextlib.contextmanager
+def stopped_by_signals(request_stop: Callable[..., None]) -> Iterator[None]:
+    """For `Worker.run`. Handles those signals for which the application has no handler of its own."""
+    handlers: dict[int, forked.Handler] = {
+        signal.SIGTERM: lambda *_: request_stop(),
+        signal.SIGINT: lambda *_: request_stop(),
+        signal.SIGUSR1: lambda *_: request_stop(patient=True),
+        signal.SIGHUP: lambda *_: None,  # With SIG_IGN, the programs of jobs would ignore it too.
+    }
+    defaults = {number: forked.default_handler(number) for number in handlers}
+    is_main = threading.current_thread() is threading.main_thread()
+    ours = [number for number, default in defaults.items() if is_main and signal.getsignal(number) == default]
+    for number in ours:
+        forked.handle_here_only(number, handlers[number])
+    try:
+        yield
+    finally:
+        for number in ours:
+            signal.signal(number, defaults[number])

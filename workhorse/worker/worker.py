@@ -7,7 +7,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
@@ -19,15 +19,15 @@ from workhorse.core.attempt.attempt import Attempt, running
 from workhorse.core.attempt.callbacks import Callbacks
 from workhorse.core.attempt.context import Context
 from workhorse.core.attempt.job_loop import wait_aside
+from workhorse.core.finish import Verdicts
 from workhorse.core.liveness.crash_record import CrashRecord
 from workhorse.core.liveness.heartbeat import BEAT_EVERY, Heartbeat
 from workhorse.core.liveness.worker_rows import Identity
-from workhorse.core.overruns import Overruns
 from workhorse.core.periodic import Periodic, repeat
 from workhorse.core.poller import Poller
 from workhorse.core.reporter import Reporter
-from workhorse.core.watchdog import TICK, Watchdog
 from workhorse.db.database import Contention
+from workhorse.history.tallying import Tallying
 from workhorse.model.errors import ClaimLost, DatabaseError, JobTimeout, Refused, WorkhorseError
 from workhorse.runners.command import GRACE
 from workhorse.runners.process.runner import refuse_worker_in_child
@@ -35,8 +35,8 @@ from workhorse.worker.declarations import Declarations
 from workhorse.worker.duties import Duties
 from workhorse.worker.green import refuse_green_threads
 from workhorse.worker.health import Health
-from workhorse.worker.lifespan import Lifespan
-from workhorse.worker.signals import stopped_by_signals
+from workhorse.worker.lifespan import Lifespan, stopped_by_signals
+from workhorse.worker.watchdog import TICK, Overruns, Watchdog
 
 log = logging.getLogger("workhorse.worker")
 
@@ -235,7 +235,7 @@ class Worker:
         if until_idle:
             poller.scheduler.fire_only_what_is_due_now()
         adopt = partial(self._adopt_declarations, poller)
-        duties = Duties(context, self._heartbeat, poller.running, reporter, self._declarations, adopt)
+        duties = Duties(context, self._heartbeat, poller.running, reporter, self._tallying, self._declarations, adopt)
         beat_every = dead_after * BEAT_EVERY
         self._overruns = overruns = Overruns(context, poller, self._retire_for_overrun)
         watchdog = Watchdog(poller, self._heartbeat, context)
@@ -259,7 +259,7 @@ class Worker:
         context.hub.join(poller.wake, context.callbacks.engine_error)
         try:
             may_leave_behind = overruns.cannot_finish if self._slot else lambda _: False
-            poller.run((lambda: not duties.rescue.awaits_recovery()) if until_idle else None, may_leave_behind)
+            poller.run((lambda: not duties.recovery.awaits_recovery()) if until_idle else None, may_leave_behind)
             if given_up := overruns.given_up():
                 self._has_failed = True
                 self.on_overrun([id for id, _, _ in given_up], True)
@@ -313,6 +313,12 @@ class Worker:
             self.on_overrun([id for id, _, _ in self._overruns.given_up()], False)
             self.retire("overrun", "a job does not stop, and its thread can end only with this process")
 
+    def _pass_output_on(self, attempts: Sequence[Attempt], _: Verdicts) -> None:
+        if self._dispatcher and self._dispatcher.wants_output:
+            for outcome in (attempt.outcome for attempt in attempts):
+                if outcome and outcome.notes and outcome.notes.log:
+                    self._dispatcher.add_output(outcome)
+
     def _announce_problems(self) -> float | None:
         return self._alert() if self._alert and self._context.registry.on_problem else None
 
@@ -336,7 +342,8 @@ class Worker:
     def _boot_and_work(self, until_idle: bool) -> None:
         self._context.store.check(create=True)
         self._register()
-        self._reporter = Reporter(self._context.callbacks, self._dispatcher)
+        self._tallying = Tallying()
+        self._reporter = Reporter(self._context.callbacks, [self._tallying.add, self._pass_output_on])
         self._poller = poller = Poller(self._context, self._heartbeat, self._reporter, lambda: self.on_poll())
         self._booted.set()
         try:

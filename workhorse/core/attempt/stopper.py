@@ -1,7 +1,10 @@
 """How an attempt is told to stop or to wait. The watchdog and others call this from their own threads."""
 
+import asyncio
 import time
 from collections.abc import Callable
+from types import TracebackType
+from typing import Any
 
 from workhorse.core.attempt import portal
 from workhorse.model.attempts import Failure
@@ -18,7 +21,7 @@ class Stopper:
     suspended_at: float | None = None
     suspended_for = 0.0  # These seconds do not count towards the timeout.
     lost_at: float | None = None  # When the worker learned that the job was reset or recovered.
-    given_up_with: Failure | None = None  # It is set once the job has had its time to stop. See overruns.py.
+    given_up_with: Failure | None = None  # It is set once the job has had its time to stop. See worker/watchdog.py.
 
     def stop(self, reason: JobCancelled) -> None:
         """Only the first reason counts."""
@@ -51,3 +54,34 @@ class Stopper:
         if self.suspended_at is not None and self.reason is None:
             self.suspended_for += time.monotonic() - self.suspended_at
             self.suspended_at = None
+
+
+class Stoppable:
+    """A block of an asyncio task that is cancelled when the attempt is stopped.
+
+    It then raises the reason, such as `JobTimeout`. What the task awaits after the block, such as the rest of a hook,
+    is not cut short.
+    """
+
+    def __init__(self, stopper: Stopper) -> None:
+        self._stopper = stopper
+        self._task: Any = asyncio.current_task()
+        self._has_cancelled = False
+
+    def __enter__(self) -> None:
+        self._stopper.on_stop(self._interrupt)
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        task, self._task, self._stopper.interrupt = self._task, None, None
+        if self._has_cancelled and (reason := self._stopper.reason):
+            task.uncancel()
+            if isinstance(error, asyncio.CancelledError):
+                raise reason.with_traceback(traceback) from None
+
+    def _interrupt(self) -> None:
+        if task := self._task:
+            task.get_loop().call_soon_threadsafe(self._cancel)
+
+    def _cancel(self) -> None:
+        if self._task and not self._has_cancelled:
+            self._has_cancelled = self._task.cancel()

@@ -1,26 +1,36 @@
-"""Taking jobs back from a worker that is dead or stalled."""
+"""Takes jobs back from workers that are dead or stalled.
 
-from collections.abc import Mapping
+Every worker has a `Recovery`, which looks for such workers. `recover` is the transaction that deals with one of them.
+"""
+
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 from sqlalchemy import select, update
 
 from workhorse.core import action_log, attempt_rows, finish
+from workhorse.core.attempt.context import Context
 from workhorse.core.claim import claim_columns
 from workhorse.core.expressions import indexed_phase, job
 from workhorse.core.liveness import crash_log, losses, replacing, worker_rows
 from workhorse.core.liveness.deaths import Death
+from workhorse.core.liveness.heartbeat import Heartbeat
 from workhorse.core.queues.settle import settle_or_nudge
 from workhorse.db.connection import Connection
+from workhorse.db.dialects.base import LOCK_WAIT
 from workhorse.model.attempts import Claim, Outcome
+from workhorse.model.errors import DatabaseError
 from workhorse.model.retries import back_off
 from workhorse.model.settings import WorkerSettings
 from workhorse.model.states import FAILED, HELD, LOCKED, WAITS_AGAIN
 from workhorse.model.text import counted
-from workhorse.model.times import SECOND
+from workhorse.model.times import SECOND, from_micros
 from workhorse.tables import rows
-from workhorse.tables.schema import by_phase
-from workhorse.tables.schema import workers as table
+from workhorse.tables.schema import by_phase, workers
+
+_DEAD_WORKERS_STAY = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
@@ -51,13 +61,13 @@ def took_effect(conn: Connection, recovered: Recovered, rescuer_label: str) -> b
 
 
 def recover(conn: Connection, worker_id: int, rescuer: Rescuer) -> Recovered | None:
-    this = select(table).where(table.c.id == worker_id)
+    this = select(workers).where(workers.c.id == worker_id)
     row = conn.execute(this.with_for_update(skip_locked=True)).first()
     state, label, is_lost = "dead", f"worker {worker_id}", True
     if row is not None:
         now = rows.now(conn)
         if row.heartbeat_at > now:  # The clock has stepped back. The heartbeat's age counts from now.
-            conn.execute(update(table).where(table.c.id == worker_id).values(heartbeat_at=now))
+            conn.execute(update(workers).where(workers.c.id == worker_id).values(heartbeat_at=now))
             return None
         state, label = worker_rows.state_of(conn, row, now), f"{row.host}:{row.pid}"
         # After an outage, the others get as long to come back as the rescuer has been back.
@@ -84,7 +94,7 @@ def recover(conn: Connection, worker_id: int, rescuer: Rescuer) -> Recovered | N
     outcomes = [Outcome(claim, WAITS_AGAIN) for phase, claim in held if phase == LOCKED]
     outcomes += [rescuer.outcome_of_lost(claim, loss) for claim, loss in judged.items()]
     if state == "dead" and row is not None:
-        conn.execute(update(table).where(table.c.id == worker_id).values(state="dead"))
+        conn.execute(update(workers).where(workers.c.id == worker_id).values(state="dead"))
     elif not outcomes:
         return None
     verdicts = finish.record(conn, outcomes, rescuer.settings.retry_delay)
@@ -98,3 +108,58 @@ def recover(conn: Connection, worker_id: int, rescuer: Rescuer) -> Recovered | N
         crash_log.add(conn, rescuer.label, f"worker {label}", death.how, culprit.id if culprit else None, jobs)
     entry = action_log.add(conn, rescuer.label, "recover", f"worker {label}", detail)
     return Recovered(f"worker {label} is {detail}", lost, entry)
+
+
+class Recovery:
+    """A worker's duty towards the others. `report` hears of each recovery once it has committed."""
+
+    def __init__(self, context: Context, heartbeat: Heartbeat, report: Callable[[Recovered], None]) -> None:
+        self._context, self._store, self._me = context, context.store, heartbeat.me
+        self._heartbeat, self._report = heartbeat, report
+        self._suspect_since: dict[int, float] = {}
+        self._unreported: Recovered | None = None  # It is kept in case its commit's reply is lost.
+
+    def awaits_recovery(self) -> bool:
+        """Whether a worker that has ended may hold jobs, which this one will get to take back."""
+        try:
+            return self._store.read(worker_rows.any_gone_with_jobs, self._me.id) or self._unreported is not None
+        except DatabaseError:
+            return True
+
+    def take_jobs_back(self) -> None:
+        settings, store = self._context.settings, self._store
+        if self._unreported and store.read(took_effect, self._unreported, self._me.label):
+            self._report_recovery()
+        self._unreported = None
+        is_young = self._heartbeat.unbroken_for < settings.dead_after
+        now, suspects = time.monotonic(), store.read(replacing.confirmed if is_young else worker_rows.suspects)
+        self._suspect_since = {id: self._suspect_since.get(id, now) for id in suspects if id != self._me.id}
+        for worker_id, since in self._suspect_since.items():
+            has_waited = now - since > settings.dead_after
+            rules = {name: job.retry_rule for name, job in self._context.registry.snapshot().jobs.items()}
+            delays = {name: rule.delay for name, rule in rules.items() if isinstance(rule.delay, int | float)}
+            rescuer = Rescuer(self._me.label, self._heartbeat.unbroken_for, settings, has_waited, delays)
+            store.write(self._take_back, worker_id, rescuer, patience=0)
+            self._report_recovery()
+
+    def _take_back(self, conn: Connection, worker_id: int, rescuer: Rescuer) -> None:
+        self._unreported = recover(conn, worker_id, rescuer)
+
+    def _report_recovery(self) -> None:
+        recovered, self._unreported = self._unreported, None
+        if recovered:
+            self._report(recovered)
+            self._context.hub.announce()
+            # Only after the commit: on SQLite this removes the file that proves the worker's death.
+            self._store.write(worker_rows.clear_replaced, patience=LOCK_WAIT)
+
+    def forget_long_dead(self) -> None:
+        """Removes the rows of dead workers, once operators have had time to see them."""
+        self._store.write(_remove_long_dead, patience=LOCK_WAIT)
+
+
+def _remove_long_dead(conn: Connection) -> None:
+    long_ago = from_micros(rows.now(conn)) - _DEAD_WORKERS_STAY
+    for worker in worker_rows.listing(conn):
+        if worker.state in ("dead", "boot_failed") and worker.heartbeat_at < long_ago:
+            worker_rows.remove(conn, worker.id)

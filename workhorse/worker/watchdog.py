@@ -1,8 +1,6 @@
-"""Gives up the jobs that go on after their timeout or cancel.
+"""The thread that stops jobs at their timeout, gives up those that go on, and suspends them during an outage.
 
-Python cannot kill a thread. What can be taken from it is its transaction, and so its locks. The thread itself ends only
-with its process, so a worker that has a supervisor then leaves as soon as its other jobs have finished. The job stays
-started until another worker takes it back, which keeps its queue from moving while the thread may still run.
+It never waits for the database, since it must act above all when that does not answer.
 """
 
 import contextlib
@@ -15,23 +13,82 @@ from collections.abc import Callable
 
 from workhorse.core.attempt.attempt import Attempt
 from workhorse.core.attempt.context import Context
+from workhorse.core.liveness.heartbeat import TRUSTED_FOR, Heartbeat
 from workhorse.core.poller import Poller
 from workhorse.db.dialects import lock_waits
 from workhorse.db.other_connections import end_transaction
 from workhorse.model.attempts import Failure
-from workhorse.model.errors import ClaimLost
+from workhorse.model.errors import ClaimLost, JobTimeout
+from workhorse.model.times import SECOND
 from workhorse.runners.programs.guard import GRACE
 from workhorse.stacks.frames import Snapshot
 from workhorse.stacks.records import Sample
 
 log = logging.getLogger("workhorse.worker")
 
+TICK = 0.1  # Seconds
+
 _MOST_FRAMES = 15
 _HEAD_START = 0.5  # Seconds in which the job's own transaction is ended, before its other connections are.
 
 
+class Watchdog:
+    """Stops jobs at their timeout, and suspends them while the worker is out of touch.
+
+    A worker that cannot reach the database cannot tell an outage from a broken network of its own. In the second case
+    another worker takes its jobs over. So it suspends what could then overlap, until it has compared its claims again.
+    """
+
+    def __init__(self, poller: Poller, heartbeat: Heartbeat, context: Context) -> None:
+        self._poller = poller
+        self._heartbeat = heartbeat
+        self._context = context
+        self._proved_at = self._out_of_touch_at = 0.0
+        self._ticks_without_proof = 0
+
+    def look(self) -> None:
+        self._context.crash_record.tick()
+        now, is_out_of_touch = time.monotonic(), self._is_out_of_touch()
+        if is_out_of_touch:
+            self._out_of_touch_at = now
+        for attempt in list(self._poller.running.values()):
+            timeout = attempt.claim.timeout
+            if attempt.stopper.suspended_at is not None:
+                if self._poller.claims_compared_at > self._out_of_touch_at + TICK and not is_out_of_touch:
+                    attempt.stopper.resume()
+            elif timeout and now - attempt.began_at - attempt.stopper.suspended_for > timeout / SECOND:
+                attempt.stopper.stop(JobTimeout(f"the job ran past its timeout of {timeout / SECOND:g} s"))
+            elif is_out_of_touch and not (attempt.outcome or attempt.stopper.reason) and self._could_overlap(attempt):
+                log.warning(
+                    "job %s %s is suspended until the worker reaches the database again", attempt.id, attempt.name
+                )
+                attempt.stopper.suspended_at = now
+
+    def _could_overlap(self, attempt: Attempt) -> bool:
+        """Whether another worker, having taken the job for lost, could start it again or start one beside it."""
+        claim = attempt.claim
+        exclusive, schedule = claim.exclusive, self._context.registry.schedules.get(claim.schedule or "")
+        if schedule and not schedule.runs_alone:
+            exclusive.remove("schedule")
+        return bool(exclusive) or claim.has_retries_left
+
+    def _is_out_of_touch(self) -> bool:
+        heartbeat, settings = self._heartbeat, self._context.settings
+        if heartbeat.proved_at != self._proved_at:
+            self._proved_at, self._ticks_without_proof = heartbeat.proved_at, 0
+        self._ticks_without_proof += 1
+        # This counts ticks, not time: a process that was stopped, or held up by the GIL, has kept its lock.
+        has_tried = heartbeat.is_failing or self._ticks_without_proof * TICK > settings.dead_after * TRUSTED_FOR
+        return heartbeat.could_be_replaced and has_tried and not heartbeat.keeps_its_jobs
+
+
 class Overruns:
-    """`on_overrun` is called whenever more jobs have been given up."""
+    """Gives up the jobs that go on after their timeout or cancel, and then calls `on_overrun`.
+
+    Python cannot kill a thread. What can be taken from it is its transaction, and so its locks. The thread itself ends
+    only with its process, so a worker that has a supervisor then leaves as soon as its other jobs have finished. The
+    job stays started until another worker takes it back, which keeps its queue from moving while the thread may run.
+    """
 
     def __init__(self, context: Context, poller: Poller, on_overrun: Callable[[], None]) -> None:
         self._context, self._poller, self._on_overrun = context, poller, on_overrun

@@ -13,8 +13,8 @@ from workhorse import current_job
 
 @pytest.fixture
 def release(monkeypatch):
-    monkeypatch.setattr("workhorse.core.overruns.GRACE", 0.1)
-    monkeypatch.setattr("workhorse.core.overruns._HEAD_START", 0.1)
+    monkeypatch.setattr("workhorse.worker.watchdog.GRACE", 0.1)
+    monkeypatch.setattr("workhorse.worker.watchdog._HEAD_START", 0.1)
     release = threading.Event()
     yield release
     release.set()

@@ -10,7 +10,7 @@ import pytest
 from tests.support.shop_app import DEAD_AFTER
 from tests.support.waiting import wait_for_state, wait_until
 from workhorse import Workhorse
-from workhorse.core.watchdog import Watchdog
+from workhorse.worker.watchdog import Watchdog
 
 pytestmark = pytest.mark.databases("mariadb", "postgres")
 
