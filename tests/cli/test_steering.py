@@ -95,3 +95,16 @@ def test_an_override_shows_with_who_and_why_until_it_is_unset(operator):
     assert operator("queues", "show", "mail", "--json").json["concurrency"] is None
     assert "concurrency 1" in operator("queues", "unset", "mail").out
     assert "no override" in operator("queues", "unset", "mail").complaint
+
+
+@pytest.mark.databases("sqlite")
+def test_a_pause_with_an_end_shows_it(operator, app):
+    app.command("digest", "true", cron="@yearly")
+    app.worker().drain()
+    for group, name in (("queues", "mail"), ("types", "send"), ("schedules", "digest")):
+        assert "paused for 30m" in operator(group, "pause", name, "--for", "30m", "--reason", "a move").out
+        listing = operator(group, "list").out
+        assert "paused until 20" in listing or "paused for another" in listing
+        refusal = operator(group, "pause", name, "--for", "3M")
+        assert refusal.status and "minutes or months" in refusal.err
+    assert "paused until" in operator("queues", "show", "mail").out

@@ -15,7 +15,7 @@ from typer.core import TyperCommand, TyperGroup
 from workhorse.model.errors import InvalidInput
 from workhorse.model.moments import read_time
 from workhorse.model.text import shown, storable
-from workhorse.model.times import aware
+from workhorse.model.times import aware, brief, seconds
 from workhorse.model.values import as_id
 
 if TYPE_CHECKING:
@@ -32,6 +32,9 @@ Match = Annotated[
     Option(metavar="TEXT", help="Only names that hold this text.", callback=lambda text: text and storable(text)),
 ]
 Reason = Annotated[str | None, Option(metavar="TEXT", help="Why; shown to others while the pause lasts.")]
+PauseFor = Annotated[
+    str | None, Option("--for", metavar="DURATION", help="End the pause by itself after this long, such as 30m.")
+]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask.")]
 
 
@@ -174,3 +177,8 @@ class Commands(typer.Typer):
 
     def add(self, name: str, *examples: str, **options: Any) -> Callable[[Function], Function]:
         return self.command(name, cls=_Shared, epilog="\n".join(examples), **options)
+
+
+def for_how_long(duration: str | None) -> str:
+    """Returns what follows the word "paused" once `--for` has been accepted."""
+    return "" if duration is None else f" for {brief(seconds(duration, '--for'))}"

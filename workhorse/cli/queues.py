@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Context, Option
 
 from workhorse.cli import output
-from workhorse.cli.common import AsJson, Commands, Limit, Match, Reason, operator_app
+from workhorse.cli.common import AsJson, Commands, Limit, Match, PauseFor, Reason, for_how_long, operator_app
 from workhorse.model.errors import InvalidInput
 from workhorse.model.times import brief
 
@@ -74,6 +74,7 @@ def show(ctx: Context, name: Name, as_json: AsJson = False) -> None:
             "rate": queue.rate and queue.rate + (f", burst {queue.burst:,}" if queue.burst else ""),
             "override": override and _who_and_why(override),
             "paused": pause and _who_and_why(pause),
+            "paused until": pause and output.stamp(pause.until),
             "max wait": queue.max_wait and brief(queue.max_wait),
             "held by": blocker and f"job {blocker.id} {blocker.name}",
             "trend": queue.trend and f"{queue.trend}; bound by the {queue.trend.bound_by}",
@@ -85,13 +86,13 @@ def _who_and_why(change: "Override | Pause") -> str:
     return f"by {change.by} at {output.stamp(change.at)}" + (f": {change.reason}" if change.reason else "")
 
 
-@commands.add("pause", "queues pause mail --reason 'SMTP is down'")
-def pause(ctx: Context, name: Name, reason: Reason = None) -> None:
+@commands.add("pause", "queues pause mail --for 30m --reason 'SMTP is down'")
+def pause(ctx: Context, name: Name, duration: PauseFor = None, reason: Reason = None) -> None:
     """Start no further job of a queue. Running ones finish."""
     queues = operator_app(ctx).queues
-    queues.pause(name, reason)
+    queues.pause(name, reason, duration=duration)
     queue = queues.get(name)
-    output.say(f"queue {name}: paused, with {queue.due} due and {queue.running} running")
+    output.say(f"queue {name}: paused{for_how_long(duration)}, with {queue.due} due and {queue.running} running")
     _warn_if_unknown(queue)
 
 

@@ -7,7 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Context, Option
 
 from workhorse.cli import output
-from workhorse.cli.common import AsJson, Commands, Limit, Match, Reason, instant, mention_older_file, operator_app
+from workhorse.cli.common import (
+    AsJson,
+    Commands,
+    Limit,
+    Match,
+    PauseFor,
+    Reason,
+    for_how_long,
+    instant,
+    mention_older_file,
+    operator_app,
+)
 from workhorse.model.errors import InvalidInput
 from workhorse.model.text import counted, masked
 from workhorse.model.times import brief
@@ -97,11 +108,11 @@ def _run_row(run: "Run") -> tuple[object, ...]:
     return occurrence, run.outcome, run.job_id, *times, "; ".join(filter(None, (several, run.reason)))
 
 
-@commands.add("pause", "schedules pause digest --reason 'until the migration is done'")
-def pause(ctx: Context, key: Key, reason: Reason = None) -> None:
+@commands.add("pause", "schedules pause digest --for 2h --reason 'the mail server moves'")
+def pause(ctx: Context, key: Key, duration: PauseFor = None, reason: Reason = None) -> None:
     """Stop a schedule from firing. The pause survives deploys."""
-    operator_app(ctx).schedules.pause(key, reason)
-    output.say(f"schedule {key}: paused")
+    operator_app(ctx).schedules.pause(key, reason, duration=duration)
+    output.say(f"schedule {key}: paused{for_how_long(duration)}")
 
 
 @commands.add("resume", "schedules resume digest --dry-run", "schedules resume digest --skip-missed")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Option
 
 from workhorse.cli import output
-from workhorse.cli.common import AsJson, Commands, Limit, Match, Reason, operator_app
+from workhorse.cli.common import AsJson, Commands, Limit, Match, PauseFor, Reason, for_how_long, operator_app
 
 if TYPE_CHECKING:
     from workhorse.history.records import JobType
@@ -42,12 +42,12 @@ def _detail(one: "JobType") -> str:
     return "; ".join(parts)
 
 
-@commands.add("pause", "types pause send_mail --reason 'SMTP is down'")
-def pause(ctx: Context, name: Name, reason: Reason = None) -> None:
+@commands.add("pause", "types pause send_mail --for 30m --reason 'SMTP is down'")
+def pause(ctx: Context, name: Name, duration: PauseFor = None, reason: Reason = None) -> None:
     """Start no further job of this name. Running ones finish."""
     app = operator_app(ctx)
-    app.types.pause(name, reason)
-    output.say(f"jobs named {name}: paused")
+    app.types.pause(name, reason, duration=duration)
+    output.say(f"jobs named {name}: paused{for_how_long(duration)}")
     fleet = app.workers.list()
     if fleet and not any(name in worker.job_names for worker in fleet):
         output.warn(f"no worker knows a job named {name}: is it spelled right?")

@@ -11,7 +11,7 @@ from workhorse.model.errors import Refused
 from workhorse.model.records import Pause
 from workhorse.model.text import checked_name
 from workhorse.model.times import SECOND, Duration, from_micros
-from workhorse.ops.base import Operations, checked_limit, current_actor, stored_reason
+from workhorse.ops.base import Operations, checked_limit, current_actor, pause_terms
 from workhorse.ops.reports import checked_range
 
 
@@ -62,10 +62,10 @@ class Types(Operations):
     def paused(self) -> dict[str, Pause]:
         return self._store.read(steering.pauses, steering.NAME_PAUSE)
 
-    def pause(self, name: str, reason: str | None = None) -> None:
-        """Running jobs finish; no further one of this name starts."""
+    def pause(self, name: str, reason: str | None = None, *, duration: Duration | None = None) -> None:
+        """Running jobs finish; no further one of this name starts. With `duration`, the pause ends by itself."""
         name = checked_name(name, "a job's name")
-        self._store.write(steering.pause, steering.NAME_PAUSE, name, current_actor(), stored_reason(reason))
+        self._store.write(steering.pause, steering.NAME_PAUSE, name, *pause_terms(reason, duration))
         self._announce()
 
     def resume(self, name: str) -> None:

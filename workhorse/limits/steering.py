@@ -1,7 +1,7 @@
 """Pauses of queues and of job names, and overrides of queues' limits.
 
-Each is one row, which `_replace` writes or removes. An operator's row stays until an operator removes it. A job that
-snoozes its queue or its name makes a pause with an end, which the first poll after that time removes.
+Each is one row, which `_replace` writes or removes. A pause has an end if an operator gave it a duration, or if a job
+made it by snoozing. The first poll after that time removes it. Any other row stays until an operator removes it.
 """
 
 import socket
@@ -19,7 +19,7 @@ from workhorse.model.attempts import Claim
 from workhorse.model.errors import Refused
 from workhorse.model.queues import UNLIMITED, describe_changes
 from workhorse.model.records import Override, Pause
-from workhorse.model.times import SECOND, from_micros
+from workhorse.model.times import SECOND, brief, from_micros
 from workhorse.schedules.declaration import COMMAND_PREFIX, name_on_host
 from workhorse.tables import rows
 from workhorse.tables.schema import name_pauses, queue_overrides, queue_pauses
@@ -65,10 +65,13 @@ def _take_effect(conn: Connection, kind: Kind, name: str, actor: str, action: st
     action_log.add(conn, actor, action, f"{kind.target} {name}", detail)
 
 
-def pause(conn: Connection, kind: Kind, name: str, actor: str, reason: str | None) -> None:
+def pause(
+    conn: Connection, kind: Kind, name: str, actor: str, reason: str | None, seconds: float | None = None
+) -> None:
+    """Replaces any earlier pause. With `seconds`, it ends by itself after so long."""
     _lock(conn, kind, name)
-    _replace(conn, kind, name, _new_pause(conn, actor, reason))
-    _take_effect(conn, kind, name, actor, "pause", reason)
+    _replace(conn, kind, name, new_pause(conn, actor, reason, seconds))
+    _take_effect(conn, kind, name, actor, "pause", pause_detail(reason, seconds))
 
 
 def override(conn: Connection, queue: str, changes: dict[str, Any], actor: str, reason: str | None) -> None:
@@ -96,12 +99,20 @@ def snooze(conn: Connection, claim: Claim, seconds: float) -> None:
     kind, name = (NAME_PAUSE, claim.name) if claim.queue is None else (QUEUE_PAUSE, claim.queue)
     until, before = rows.now(conn) + round(seconds * SECOND), _lock(conn, kind, name)
     if before is None or (before["paused_until"] is not None and before["paused_until"] < until):
-        row = before or _new_pause(conn, f"job {claim.id}", "it snoozed")
+        row = before or new_pause(conn, f"job {claim.id}", "it snoozed", seconds)
         _replace(conn, kind, name, row | {"paused_until": until})
 
 
-def _new_pause(conn: Connection, actor: str, reason: str | None) -> Row:
-    return {"paused_at": conn.sql.now, "paused_by": actor, "pause_reason": reason}
+def new_pause(conn: Connection, actor: str, reason: str | None, seconds: float | None) -> Row:
+    """Returns the columns of a pause that begins now. A schedule's row has the same ones."""
+    now = rows.now(conn)
+    until = None if seconds is None else now + round(seconds * SECOND)
+    return {"paused_at": now, "paused_by": actor, "pause_reason": reason, "paused_until": until}
+
+
+def pause_detail(reason: str | None, seconds: float | None) -> str | None:
+    """Returns what the action log says of a pause."""
+    return reason if seconds is None else f"for {brief(seconds)}" + (f": {reason}" if reason else "")
 
 
 def end_passed(conn: Connection, now: int, upkeep: Upkeep) -> None:
@@ -139,7 +150,8 @@ def with_boot_runs(paused: Mapping[str, T], hosts: Collection[str]) -> dict[str,
 
 
 def pauses(conn: Connection, kind: Kind) -> dict[str, Pause]:
-    return {row[0]: found for row in conn.execute(select(kind.key.table)) if (found := rows.to_pause(row))}
+    stored = conn.execute(select(kind.key.table, conn.sql.now.label("read_at")))
+    return {row[0]: found for row in stored if (found := rows.to_pause(row, row.read_at))}
 
 
 def overrides(conn: Connection) -> dict[str, Override]:

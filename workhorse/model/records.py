@@ -128,10 +128,26 @@ class Pause(msgspec.Struct, frozen=True):
     by: str
     at: datetime
     reason: str | None
-    until: datetime | None = None  # Only the pause of a job that snoozes ends by itself.
+    until: datetime | None = None  # When it ends by itself. None if it lasts until somebody resumes.
+
+    @property
+    def is_snooze(self) -> bool:
+        """Whether a job made it by snoozing. Its `by` is then "job 17", where an operator's is "user@host"."""
+        return self.by.startswith("job ") and self.by.removeprefix("job ").isdecimal()
+
+    def in_words(self, now: datetime) -> str:
+        """Like `str`, but with the time that is left in place of the end."""
+        if self.until is None:
+            return str(self)
+        if self.is_snooze:
+            return f"snoozed by {self.by} for another {brief(self.until - now)}"
+        return self._described(f" for another {brief(self.until - now)}")
 
     def __str__(self) -> str:
-        return f"paused by {self.by}" + (f": {self.reason}" if self.reason else "")
+        return self._described(f" until {self.until:%Y-%m-%d %H:%M:%S} UTC" if self.until else "")
+
+    def _described(self, end: str) -> str:
+        return f"paused{end} by {self.by}" + (f": {self.reason}" if self.reason else "")
 
 
 class Override(msgspec.Struct, frozen=True):

@@ -28,8 +28,8 @@ def job_word(job: Job, holder: WorkerInfo | None = None) -> str:
 
 
 def queue_word(queue: Queue) -> str:
-    """Returns the queue's status, or "snoozed" for a pause that ends by itself."""
-    return "snoozed" if queue.status == "paused" and queue.pause and queue.pause.until else queue.status
+    """Returns the queue's status, or "snoozed" for a pause that a job has made."""
+    return "snoozed" if queue.status == "paused" and queue.pause and queue.pause.is_snooze else queue.status
 
 
 def batch_label(batch: Batch) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cache
 
 from workhorse.model.text import MAX_NAME, MAX_SUMMARY, checked_number, storable
+from workhorse.model.times import Duration, optional_seconds
 from workhorse.tables.store import Store
 
 
@@ -27,6 +28,11 @@ def checked_limit(limit: int | None) -> int:
 
 def stored_reason(reason: str | None) -> str | None:
     return storable(reason, MAX_SUMMARY) if reason else None
+
+
+def pause_terms(reason: str | None, duration: Duration | None) -> tuple[str, str | None, float | None]:
+    """Returns who makes a pause, why, and for how many seconds."""
+    return current_actor(), stored_reason(reason), optional_seconds(duration, "a pause's duration", positive=True)
 
 
 @cache

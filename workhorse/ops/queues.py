@@ -14,7 +14,8 @@ from workhorse.model.queues import Limits, checked_limits, checked_pattern
 from workhorse.model.records import Queue
 from workhorse.model.states import LATER, PARKED
 from workhorse.model.text import checked_name
-from workhorse.ops.base import Operations, checked_limit, current_actor, stored_reason
+from workhorse.model.times import Duration
+from workhorse.ops.base import Operations, checked_limit, current_actor, pause_terms, stored_reason
 from workhorse.problems.diagnosis import SystemView, describe_queues
 
 DEPTH_CAP = 10_000
@@ -52,11 +53,9 @@ class Queues(Operations):
 
         return self._store.read(read)
 
-    def pause(self, name: str, reason: str | None = None) -> None:
-        """Running jobs finish; no further one starts."""
-        self._store.write(
-            steering.pause, steering.QUEUE_PAUSE, _one_queue(name), current_actor(), stored_reason(reason)
-        )
+    def pause(self, name: str, reason: str | None = None, *, duration: Duration | None = None) -> None:
+        """Running jobs finish; no further one starts. With `duration`, the pause ends by itself."""
+        self._store.write(steering.pause, steering.QUEUE_PAUSE, _one_queue(name), *pause_terms(reason, duration))
 
     def resume(self, name: str) -> None:
         if not self._store.write(steering.lift, steering.QUEUE_PAUSE, _one_queue(name), current_actor()):

@@ -39,10 +39,10 @@ def find(view: SystemView) -> Iterator[Problem]:
         remedy = f"Start one: {command('start')}, or {command('run')}."
         yield Problem.of("unserved", "", f"no worker is running; {due or 'some'} due", cause, remedy, count=due)
     for queue, pause in pauses.items():
-        if pause.until is None:  # That of a job which snoozes ends by itself.
+        if not pause.is_snooze:
             yield paused("queue", queue, f"queue {queue}", pause, view.now)
     for name, pause in view.name_pauses.items():
-        if pause.until is None:
+        if not pause.is_snooze:
             held = {queue for _, queue in queue_queries.ready_in_lane(view.conn, f"+{name}", _MOST_LISTED) if queue}
             details = [f"it holds {'queues' if len(held) > 1 else 'queue'} {some(sorted(held))}"] * bool(held)
             yield paused("name", name, f"jobs named {name}", pause, view.now, *details)

@@ -142,7 +142,7 @@ class SystemView:
         return None if owner.alive else f"{owner.label} {owner.state}, silent {brief(self.now - owner.heartbeat_at)}"
 
     def in_words(self, pause: Pause) -> str:
-        return f"snoozed by {pause.by} for another {brief(pause.until - self.now)}" if pause.until else str(pause)
+        return pause.in_words(self.now)
 
     def why_not_taken(self, name: str, queue: str | None) -> tuple[QueueStatus, str] | None:
         """Returns why no worker takes a ready job of this name and queue, or None if one can."""

@@ -21,5 +21,6 @@ def fire(conn: Connection, key: str, host: str, boot: str, local_name: str | Non
         return
     conn.execute(delete(boots).where(row.digest == digest))
     conn.execute(insert(boots).values(digest=digest, boot=boot))
-    if not schedule.row.paused_at:
-        runs.insert_regular(conn, schedule, from_micros(rows.now(conn)), local_name)
+    now = from_micros(rows.now(conn))
+    if not schedule.is_paused(now):
+        runs.insert_regular(conn, schedule, now, local_name)

@@ -154,8 +154,8 @@ def is_for_want_of_a_worker(problem: Problem) -> bool:
 
 
 def _has_key(pause: Pause | None) -> bool:
-    """Whether the console offers to end it. That of a job which snoozes ends by itself."""
-    return pause is not None and pause.until is None
+    """Whether the console offers to end it. It offers no key for the pause of a job that snoozes."""
+    return pause is not None and not pause.is_snooze
 
 
 def _was_delayed(schedule: Schedule, job: Job, last: Job) -> bool:

@@ -11,8 +11,8 @@ from workhorse.history.records import Run
 from workhorse.model.errors import Refused
 from workhorse.model.records import Count, Enqueued, ResumePreview, Schedule, WorkerInfo
 from workhorse.model.text import checked_name
-from workhorse.model.times import aware, from_micros
-from workhorse.ops.base import Operations, checked_limit, current_actor, stored_reason
+from workhorse.model.times import Duration, aware, from_micros
+from workhorse.ops.base import Operations, checked_limit, current_actor, pause_terms
 from workhorse.schedules import catch_up, past_runs, ranges, runs, schedule_rows
 from workhorse.tables import rows
 
@@ -29,9 +29,12 @@ class Schedules(Operations):
         """By key. `match` is any part of the key."""
         return self._store.read(schedule_rows.page, after, checked_limit(limit), match)
 
-    def pause(self, key: str, reason: str | None = None) -> None:
-        """No further occurrence becomes a job. A job that exists already still runs."""
-        self._store.write(runs.pause, _checked(key), current_actor(), stored_reason(reason))
+    def pause(self, key: str, reason: str | None = None, *, duration: Duration | None = None) -> None:
+        """No further occurrence becomes a job. A job that exists already still runs.
+
+        With `duration`, the pause ends by itself, and catch-up decides about what passed meanwhile.
+        """
+        self._store.write(runs.pause, _checked(key), *pause_terms(reason, duration))
 
     def preview_resume(self, key: str) -> ResumePreview:
         """What catch-up would enqueue and drop if the schedule went on now."""

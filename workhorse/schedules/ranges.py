@@ -20,7 +20,7 @@ def run(conn: Connection, key: str, first: datetime, last: datetime, actor: str)
     schedule, now = schedule_rows.lock_one(conn, key), from_micros(rows.now(conn))
     runs.refuse_if_unable(conn, schedule)
     wanted = _real_occurrences(conn, schedule, first, last, now)
-    if len(wanted) > 1 and schedule.row.paused_at:
+    if len(wanted) > 1 and schedule.is_paused(now):
         raise Refused(f"schedule {key!r} is paused, which holds back a range of runs: resume it first")
     if len(wanted) > 1 and (owed := make_ups.get(conn, [key]).get(key)):
         raise Refused(f"schedule {key!r} has {len(owed.occurrences)} more of an earlier range to run: wait for them")

@@ -15,6 +15,7 @@ from workhorse.db.connection import BATCH, Connection
 from workhorse.db.dialects.base import Dialect
 from workhorse.history import outages
 from workhorse.history.records import MISSED, NOT_FIRED, OUTAGE, PAUSED, SLOW_RUN, Run
+from workhorse.limits import steering
 from workhorse.model.errors import Refused
 from workhorse.model.records import Enqueued
 from workhorse.model.states import FAILED, SUCCEEDED
@@ -31,7 +32,7 @@ _ROUTINE_DELAY = timedelta(hours=1)
 
 def _upcoming(sql: Dialect) -> Any:
     unfinished = exists().where(job.run_status == const(RUN_OPEN), job.schedule == row.name)
-    may_fire = (row.paused_at.is_(None), (row.is_exclusive == const(0)) | ~unfinished)
+    may_fire = (row.paused_at.is_(None) | (row.paused_until <= sql.now), (row.is_exclusive == const(0)) | ~unfinished)
     regular = select(row.name, row.due_at - sql.now).where(row.due_at <= sql.now + number("horizon"), *may_fire)
     # What an operator has asked for is as overdue as can be.
     owed = select(row.name, const(0) - sql.now).where(make_ups.row.schedule == row.name, may_fire[0], ~unfinished)
@@ -115,8 +116,10 @@ def fire(conn: Connection, keys: Collection[str], actor: str) -> Fired:
             damaged[schedule.key] = schedule.damage
             continue
         now, waits = from_micros(rows.now(conn)), schedule.declaration.waits_for_runs
-        if schedule.row.paused_at:
+        if schedule.is_paused(now):
             continue
+        if schedule.row.paused_at:
+            _end_pause(conn, schedule, schedule.row.paused_until)
         if schedule.key in all_owed and not schedule.is_busy(conn):
             count += _offer_turn(conn, schedule, all_owed[schedule.key], now)
         if schedule.position.due_at > now or (waits and schedule.is_busy(conn)):
@@ -175,7 +178,7 @@ def _mark_missed(conn: Connection, schedule: LockedSchedule, dropped: list[datet
 
     def reason(occurrence: datetime) -> str:
         at = to_micros(occurrence)
-        if before.paused_at or at <= (before.resumed_at or 0):
+        if rows.to_pause(before, now) or at <= (schedule_rows.resumed_at(before, now) or 0):
             return PAUSED
         if any(gap.end and gap.start <= occurrence <= gap.end for gap in gaps):
             return OUTAGE
@@ -227,7 +230,7 @@ def run_now(conn: Connection, key: str, actor: str) -> Enqueued:
     refuse_if_unable(conn, schedule)
     _rewind(conn, schedule, now)
     occurrence = now
-    if not schedule.row.paused_at:
+    if not schedule.is_paused(now):
         plan = catch_up.one_at_a_time(schedule.plan(conn, now))
         occurrence = plan.run[0] if plan.run else now
         _advance(conn, schedule, plan, actor)
@@ -242,18 +245,22 @@ def refuse_if_unable(conn: Connection, schedule: LockedSchedule) -> None:
         raise Refused(f"schedule {schedule.key!r} has an unfinished run, job {other}: wait for it, or cancel it")
 
 
-def pause(conn: Connection, key: str, actor: str, reason: str | None) -> None:
-    schedule_rows.lock_one(conn, key).save(conn, paused_at=conn.sql.now, paused_by=actor, pause_reason=reason)
-    action_log.add(conn, actor, "pause", f"schedule {key}", reason)
+def pause(conn: Connection, key: str, actor: str, reason: str | None, seconds: float | None = None) -> None:
+    schedule_rows.lock_one(conn, key).save(conn, **steering.new_pause(conn, actor, reason, seconds))
+    action_log.add(conn, actor, "pause", f"schedule {key}", steering.pause_detail(reason, seconds))
+
+
+def _end_pause(conn: Connection, schedule: LockedSchedule, at: int) -> None:
+    schedule.save(conn, paused_at=None, paused_by=None, pause_reason=None, paused_until=None, resumed_at=at)
 
 
 def resume(conn: Connection, key: str, actor: str, skip_missed: bool) -> None:
     schedule, now = schedule_rows.lock_one(conn, key), from_micros(rows.now(conn))
-    if not (_rewind(conn, schedule, now) or schedule.row.paused_at):
+    if not (_rewind(conn, schedule, now) or schedule.is_paused(now)):
         raise Refused(f"schedule {key!r} is not paused")
     if skip_missed:
         make_ups.clear(conn, key)
         plan = schedule.plan(conn, now)
         _advance(conn, schedule, catch_up.Plan([], plan.dropped + plan.run, plan.position), actor)
-    schedule.save(conn, paused_at=None, paused_by=None, pause_reason=None, resumed_at=to_micros(now))
+    _end_pause(conn, schedule, to_micros(now))
     action_log.add(conn, actor, "resume", f"schedule {key}", "missed runs skipped" if skip_missed else None)

@@ -73,6 +73,9 @@ class LockedSchedule:
         if self.damage:
             raise Refused(f"schedule {self.key!r} cannot be read ({self.damage}): restart a worker that declares it")
 
+    def is_paused(self, now: datetime) -> bool:
+        return rows.to_pause(self.row, to_micros(now)) is not None
+
     def is_busy(self, conn: Connection) -> bool:
         """Whether it has a run that is unfinished, or whose end is not counted yet."""
         return _first_run(conn, self.key, RUN_OPEN, RUN_ENDED) is not None
@@ -90,6 +93,12 @@ class LockedSchedule:
     def save(self, conn: Connection, position: Position | None = None, **columns: Any) -> None:
         self.position = position or self.position
         conn.execute(update(schedules).where(row.name == self.key).values(**_stored(self.position), **columns))
+
+
+def resumed_at(found: Any, now: int) -> int | None:
+    """Returns when the row's latest pause ended, which may have been by itself."""
+    has_run_out = found.paused_at is not None and rows.to_pause(found, now) is None
+    return found.paused_until if has_run_out else found.resumed_at  # type: ignore[no-any-return]
 
 
 def _stored(position: Position) -> dict[str, Any]:
@@ -204,6 +213,7 @@ def _record(found: Any, now: int, was_missed: bool, open_runs: int, open_job_id:
     is_from_the_future = found.declared_at > now
     needs_calendar = found.due_at <= now or found.failures_in_a_row > 0 or is_from_the_future
     declaration, position, damage = _decoded(found, with_calendar=needs_calendar)
+    resumed = resumed_at(found, now)
     may_be_ahead = not damage and (is_from_the_future or declaration.every is not None)
     return rows.to_record(
         Schedule,
@@ -212,7 +222,7 @@ def _record(found: Any, now: int, was_missed: bool, open_runs: int, open_job_id:
         declaration=declaration,
         damage=damage,
         next_at=from_micros(found.due_at),
-        pause=rows.to_pause(found),
+        pause=rows.to_pause(found, now),
         retired=(found.undeclared_at or 0) >= found.declared_at and now - found.declared_at > RETIRE_AFTER,
         recent=[_STATES_BY_LETTER[letter] for letter in found.recent or ""],
         open_runs=open_runs,
@@ -220,5 +230,5 @@ def _record(found: Any, now: int, was_missed: bool, open_runs: int, open_job_id:
         running_runs=running,
         was_missed=was_missed,
         is_ahead=may_be_ahead and catch_up.is_ahead(declaration, position, from_micros(now)),
-        resumed_at=rows.instant(found.resumed_at) if (found.resumed_at or 0) <= now else None,
+        resumed_at=rows.instant(resumed) if (resumed or 0) <= now else None,
     )

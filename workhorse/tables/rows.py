@@ -78,9 +78,8 @@ def to_job(row: Any) -> Job:
     )
 
 
-def to_pause(row: Any) -> Pause | None:
-    if row.paused_at is None:
+def to_pause(row: Any, now: int) -> Pause | None:
+    """A pause whose time is up is over, even if no worker has removed it from the row yet."""
+    if row.paused_at is None or (row.paused_until is not None and row.paused_until <= now):
         return None
-    return Pause(
-        row.paused_by, from_micros(row.paused_at), row.pause_reason, instant(getattr(row, "paused_until", None))
-    )
+    return Pause(row.paused_by, from_micros(row.paused_at), row.pause_reason, instant(row.paused_until))

@@ -186,7 +186,7 @@ queue_rules = _table(
     Column("burst", Integer),
 )
 
-# An operator's pause has no `paused_until`; that of a job which snoozes has.
+# A pause with no `paused_until` lasts until somebody resumes.
 queue_pauses = _table("queue_pauses", _given_key("queue", Name), *_pause(), Column("paused_until", Micros))
 name_pauses = _table("name_pauses", _given_key("name", Name), *_pause(), Column("paused_until", Micros))
 
@@ -257,6 +257,7 @@ schedules = _table(
     _required("declaration", LongText),
     Column("declared_by", Name(64)),  # The digest of its application.
     Column("undeclared_at", Micros),  # When its application was found to run without it.
+    Column("paused_until", Micros),
     Index("workhorse_schedules_by_due", "due_at"),
 )
 

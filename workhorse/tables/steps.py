@@ -46,6 +46,7 @@ STEPS: list[Step | None] = [
     schema.batches,
     schema.boots,
     LEAVE_FIRST_FORMAT,
+    schema.schedules.c.paused_until,
 ]
 
 
