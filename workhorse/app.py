@@ -104,17 +104,11 @@ class Workhorse(Declaring):
         session: Any = None,
     ) -> BatchBlock:
         """All that is enqueued in its `with` block is one batch. `then=job.call(...)` runs after the last member."""
-        if not isinstance(then, Call | None):
-            raise InvalidInput(f"then takes a call, as in then=summarise.call(7), not {then!r:.60}")
-        if then and (then.options.unique_key is not None or then.options.debounce_key is not None):
-            raise InvalidInput("then runs exactly once, so it takes no unique_key or debounce_key")
-        if on_failure not in ("hold", "continue"):
-            raise InvalidInput(f'on_failure must be "hold" or "continue", not {on_failure!r:.60}')
-        description = JobOptions().updated({"description": description}).description
+        new = NewBatch.of(then, description, on_failure)
         if then:  # One call may serve many batches, and each carries the context in which it was made.
             options = hooked(self.registry.on_enqueue, NewJob(then.name, then.options), [then.arguments]).options
-            then = Call(then.name, options, then.arguments)
-        new, link = NewBatch(then, description, on_failure == "continue"), self._connect()
+            new = new._replace(then=Call(then.name, options, then.arguments))
+        link = self._connect()
         return BatchBlock(new, lambda: link.destination(session))
 
     # --- Running

@@ -18,12 +18,12 @@ from workhorse.app import NO_DATABASE, Workhorse
 from workhorse.db.database import Database
 from workhorse.db.dialects import dialect_for
 from workhorse.model import settings_files
-from workhorse.model.blame import where_and_what
 from workhorse.model.errors import InvalidInput, WorkhorseError
 from workhorse.model.settings import Processes, WorkerOptions, WorkerSettings, checked_processes
 from workhorse.model.settings_files import LogFormat, Source, working_folder
 from workhorse.model.text import checked_name, refuse_unknown
 from workhorse.model.times import optional_seconds, seconds
+from workhorse.model.tracebacks import where_and_what
 from workhorse.model.values import LogLevel, read_log_level, read_path
 from workhorse.notifiers import FileNotifier, Notifier, RedisNotifier
 from workhorse.schedules import schedule_tables

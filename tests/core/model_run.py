@@ -26,9 +26,8 @@ from workhorse.core import attempt_rows
 from workhorse.core.enqueue import NewJob
 from workhorse.core.queues import queue_settings
 from workhorse.model.attempts import Failure, Notes, Outcome
-from workhorse.model.carried import CARRIED
 from workhorse.model.errors import ClaimLost
-from workhorse.model.options import JobOptions
+from workhorse.model.options import CARRIED, JobOptions
 from workhorse.model.queues import QueueRule, Served
 from workhorse.model.states import LATER, READY, state_of
 from workhorse.model.times import MINUTE, SECOND, from_micros

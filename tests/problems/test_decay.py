@@ -12,7 +12,7 @@ from tests.support.tables import create_entries, entries, write
 from tests.support.waiting import wait_for_state, wait_until
 from workhorse import Notifier, Snooze, Workhorse, current_job
 from workhorse.builtin import cleanup_succeeded_jobs
-from workhorse.history import made_past
+from workhorse.history import summaries
 from workhorse.model.times import to_micros
 from workhorse.model.words import job_word, queue_word, schedule_word
 from workhorse.tables import schema
@@ -23,8 +23,8 @@ only_sqlite = pytest.mark.databases("sqlite")
 
 def give_history(app, name, seconds, ago=HOUR):
     end = app.reports.now() - ago
-    past = [made_past.PastAttempt(name, end - n * MINUTE, seconds) for n in range(20, 0, -1)]
-    app.jobs._store.write(made_past.add_attempts, past, ago.seconds)
+    past = [summaries.PastAttempt(name, end - n * MINUTE, seconds) for n in range(20, 0, -1)]
+    app.jobs._store.write(summaries.add_attempts, past, ago.seconds)
 
 
 def has_run_for(app, job, time):

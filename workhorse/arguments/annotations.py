@@ -1,4 +1,4 @@
-"""A parameter's annotation as a reader of JSON."""
+"""Reads an argument's JSON as the type that its parameter is annotated with."""
 
 import builtins
 import collections.abc
@@ -22,7 +22,7 @@ from workhorse.arguments.sizes import Unfit, is_model, measure
 _SCALARS = frozenset({str, int, float, bool, NoneType})
 _WRITTEN_WHOLE = frozenset({datetime.date, datetime.datetime, uuid.UUID})
 _SMALL = 5_000
-# Linters move these imports under `if TYPE_CHECKING:`.
+# Linters move the imports of these names under `if TYPE_CHECKING:`, so a job's module may lack them when it runs.
 _WELL_KNOWN = {
     **{name: getattr(typing, name) for name in ("Annotated", "Any", "Literal", "Optional", "Union")},
     **{name: getattr(collections.abc, name) for name in ("Collection", "Mapping", "Sequence")},
@@ -75,7 +75,7 @@ class Reader:
         try:
             kind = typing.get_type_hints(annotated, namespace, {}, include_extras=True)["value"]
             if isinstance(msgspec.inspect.type_info(kind), msgspec.inspect.CustomType) and not is_model(kind):
-                # A text that was given for a Path stays a text. A note marks a real one.
+                # A caller may give a text for a Path, and the job then gets a text. A real Path is stored with a note.
                 kind, self.path = Any, kind if _is_path(kind) else None
             self._use(kind | None if parameter.default is None and kind is not Any else kind, parameter)
         except (NameError, AttributeError, TypeError, SyntaxError) as error:

@@ -18,7 +18,7 @@ import msgspec
 
 from workhorse.arguments.annotations import Readers, to_json
 from workhorse.arguments.notes import Comparison, Note
-from workhorse.arguments.signatures import Parameters, Shape, positional_names
+from workhorse.arguments.signatures import CallShape, Parameters, positional_names
 from workhorse.arguments.sizes import MAX_BYTES, TOO_BIG, TOO_DEEP, Unfit, measure
 from workhorse.model.errors import InvalidInput
 from workhorse.model.options import EnqueueOptions
@@ -41,7 +41,7 @@ class _Notes(msgspec.Struct, omit_defaults=True):
 
 
 class ArgumentCodec:
-    def __init__(self, job: str, shape: Shape, outer: Signature, namespace: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, job: str, shape: CallShape, outer: Signature, namespace: Callable[[], dict[str, Any]]) -> None:
         """`outer` is the signature of the outermost wrapper."""
         self._job = job
         self._shape = shape

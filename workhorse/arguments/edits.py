@@ -50,7 +50,7 @@ def edited(stored: str, changes: Mapping[str, Any]) -> tuple[str, list[str]]:
 
 
 def _with_notes(data: str, stored: str, changed: list[str]) -> str:
-    """Carries over the line of notes that arguments.py describes, without the notes on values that have changed."""
+    """Carries over the line of notes that codec.py describes, without the notes on values that have changed."""
     first_line, _, rest = stored.partition(",\n")
     if not rest or ':{"$notes":' not in first_line:
         return data

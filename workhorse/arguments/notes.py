@@ -19,7 +19,8 @@ from workhorse.arguments.sizes import Unfit, field_names, is_model
 
 Note = dict[str, Any]
 
-# A row names a class only from here, or an enum of the job's own module, so it never runs code of its choice.
+# A note can name only these classes, or an enum of the job's own module. So whoever can edit a job's row cannot make
+# a worker run other code.
 _NUMBERS = (bool, int, float, Decimal)
 _FAMILIES: tuple[tuple[type, ...], ...] = (
     _NUMBERS,
@@ -107,7 +108,7 @@ class Comparison:
         return keys | _under("items", enumerate(map(self.note, sent.values(), received.values())))
 
     def _set_note(self, sent: Any, received: Any) -> Note:
-        """A set has no order, so a member goes by its JSON."""
+        """A set has no order, so the note names each member by its JSON, and not by its position."""
         equal, written = {one: one for one in received}, {to_json(one): one for one in received}
         pairs = ((one, equal[one] if one in equal else written.get(to_json(one), _ABSENT)) for one in sent)
         notes = ((twin, self.note(one, twin)) for one, twin in pairs)

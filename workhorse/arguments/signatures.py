@@ -24,7 +24,7 @@ if sys.version_info >= (3, 14):
 
 
 @dataclass(frozen=True)
-class Shape:
+class CallShape:
     signature: Signature
     body: Any  # The innermost callable, whose module gives the annotations their meaning.
     is_wrapped: bool = False  # A wrapper can tell a positional argument from a keyword.
@@ -40,7 +40,7 @@ class Parameters(msgspec.Struct, frozen=True):
     required: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, shape: Shape) -> "Parameters":
+    def of(cls, shape: CallShape) -> "Parameters":
         if not shape.is_known:
             return cls()
         every = shape.signature.parameters.values()
@@ -78,7 +78,7 @@ def is_lazy(function: Any) -> bool:
     return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
-def shape_of(target: Any) -> Shape:
+def shape_of(target: Any) -> CallShape:
     if isinstance(target, functools.partial):
         return _with_given(shape_of(target.func), len(target.args), target.keywords)
     if inspect.ismethod(target):
@@ -86,7 +86,7 @@ def shape_of(target: Any) -> Shape:
     if inspect.isclass(target):
         if hasattr(target.__init__, "__wrapped__"):
             return shape_of(MethodType(target.__init__, target))
-        return Shape(own_signature(target), target.__init__)
+        return CallShape(own_signature(target), target.__init__)
     if hasattr(target, "__wrapped__"):
         return _wrapper_shape(target, replace(shape_of(target.__wrapped__), is_wrapped=True))
     if inspect.ismethod(call := target.__call__) and not hasattr(target, "__signature__"):
@@ -94,7 +94,7 @@ def shape_of(target: Any) -> Shape:
     # A wrapper without `functools.wraps` has its function only among its variables.
     is_open = inspect.isfunction(target) and target.__code__.co_flags & inspect.CO_VARARGS
     enclosed = _closure(target).values() if is_open else ()
-    return Shape(own_signature(target), target, never_runs=any(_throws_away(target, one) for one in enclosed))
+    return CallShape(own_signature(target), target, never_runs=any(_throws_away(target, one) for one in enclosed))
 
 
 def _throws_away(wrapper: Any, function: Any) -> bool:
@@ -104,7 +104,7 @@ def _throws_away(wrapper: Any, function: Any) -> bool:
     return _read(wrapper.__code__, _names_for(wrapper, function))[1]
 
 
-def _wrapper_shape(wrapper: Any, inner: Shape) -> Shape:
+def _wrapper_shape(wrapper: Any, inner: CallShape) -> CallShape:
     if isinstance(wrapper, _PASS_ALL_ON) or getattr(type(wrapper), "passes_all_on", False):
         return inner
     stated = getattr(wrapper, "__signature__", None)
@@ -154,7 +154,7 @@ def _annotated(own: Signature, inner: Signature, renamed: dict[str, str]) -> Sig
     return own.replace(parameters=[p.replace(annotation=annotation(p.name)) for p in own.parameters.values()])
 
 
-def _with_given(shape: Shape, count: int, keywords: Collection[str], hide: bool = False) -> Shape:
+def _with_given(shape: CallShape, count: int, keywords: Collection[str], hide: bool = False) -> CallShape:
     """The shape that is left when the first `count` arguments and these keywords are given.
 
     A caller can override the keyword of a partial. With `hide`, it cannot.

@@ -21,13 +21,14 @@ _TOO_MANY_DIGITS = 10**MAX_DIGITS
 
 
 class Unfit(Exception):
-    """A value cannot be an argument. The message goes on from the argument's name."""
+    """A value cannot be an argument. The message is the rest of a sentence that starts with the argument's name."""
 
 
 def measure(value: Any, room: int) -> tuple[int, bool]:
-    """Returns the most bytes of `room` that the value can leave, and whether it holds only plain JSON values.
+    """Returns how many bytes of `room` are left at most after the value, and whether it is plain JSON.
 
-    A part that is shared counts each time, as it does in JSON. The room is charged before a part is entered.
+    A part that is shared counts each time, as it does in JSON. A container is charged for its length before
+    it is walked, so a huge one is refused at once.
     """
     level, is_plain = [value], True
     for _ in range(MAX_DEPTH + 1):

@@ -1,8 +1,8 @@
 """Opens batches, and ends them.
 
 The UPDATE that ends a member also sets its `member_status`, so nothing is counted while a batch runs, and no row is
-shared. A worker that has ended a member soon looks whether its batch has any left, and now and then looks at all that
-run. `then` is enqueued under the batch's lock, in the commit that ends it.
+shared. A worker that has ended a member soon checks whether the batch has any left, and now and then checks all open
+batches. `then` is enqueued under the batch's lock, in the commit that ends it.
 """
 
 from collections.abc import Collection, Sequence
@@ -105,7 +105,7 @@ def _complete(sql: Dialect, are_given: bool) -> Any:
 
 
 def complete(conn: Connection, ids: Collection[int] | None = None) -> list[int]:
-    """Those of these batches, or some of all, that can end. It takes no lock."""
+    """Returns the batches among `ids` that can end. With no ids, it returns up to 1,000 of all. It takes no lock."""
     if ids is None:
         return [id for (id,) in conn.rows((_complete, False), most=BATCH)]
     return [id for part in in_parts(list(ids)) for (id,) in conn.rows((_complete, True), ids=part, most=BATCH)]
@@ -168,7 +168,7 @@ def _end(conn: Connection, id: int) -> None:
 
 
 def replace(conn: Connection, id: int, old: int, new: int) -> None:
-    """Call it when a rerun takes the place of one of the batch's jobs. If that was `then`, the rerun now is."""
+    """Call it when a rerun replaces one of the batch's jobs. The rerun of `then` becomes the batch's `then`."""
     lock(conn, [id])
     conn.execute(update(batches).where(batch.id == id, batch.then_id == old).values(then_id=new))
 

@@ -12,6 +12,7 @@ from workhorse.core.enqueue import NewJob
 from workhorse.db.connection import Connection
 from workhorse.db.database import Database
 from workhorse.model.errors import InvalidInput, Refused
+from workhorse.model.options import JobOptions
 from workhorse.model.records import Enqueued
 from workhorse.tables.schema import MEMBER_OPEN
 from workhorse.tables.store import Store
@@ -25,7 +26,19 @@ filling: ContextVar["BatchBlock | None"] = ContextVar("workhorse_batch", default
 class NewBatch(NamedTuple):
     then: Call | None
     description: str | None
-    goes_on: bool
+    goes_on: bool  # A failed member does not hold it.
+
+    @classmethod
+    def of(cls, then: Call | None, description: str | None, on_failure: str) -> "NewBatch":
+        """Checks what `app.batch()` was given."""
+        if not isinstance(then, Call | None):
+            raise InvalidInput(f"then takes a call, as in then=summarise.call(7), not {then!r:.60}")
+        if then and (then.options.unique_key is not None or then.options.debounce_key is not None):
+            raise InvalidInput("then runs exactly once, so it takes no unique_key or debounce_key")
+        if on_failure not in ("hold", "continue"):
+            raise InvalidInput(f'on_failure must be "hold" or "continue", not {on_failure!r:.60}')
+        description = JobOptions().updated({"description": description}).description
+        return cls(then, description, on_failure == "continue")
 
 
 class BatchBlock:
@@ -160,7 +173,8 @@ class BatchBlock:
         if isinstance(self._batch, NewBatch):
             if not transaction.write(lambda conn: batch_rows.close(conn, self.id, is_empty=not self._has_members)):
                 raise Refused("the batch's transaction was rolled back inside its block")
-        elif transaction.commits_with_block:  # No fence protects this commit, and the member may have been ended.
+        elif transaction.commits_with_block:
+            # This commit does not check the running member's claim, and an operator may have ended that member.
             transaction.read(partial(batch_rows.refuse_if_over, id=self.id, locks=True))
         transaction.keep_block()
 

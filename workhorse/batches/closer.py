@@ -1,4 +1,4 @@
-"""A worker's look for batches whose last member has ended, and for members that a cancel has missed."""
+"""Ends the batches whose last member has ended, and cancels the members that a batch's cancel has missed."""
 
 import math
 import time
@@ -15,12 +15,13 @@ from workhorse.ops import job_actions
 class Closer:
     """It checks the batches whose members this worker has ended, and now and then sweeps through all that run.
 
-    Only the sweep costs by the number of open batches. It finds what expiries and dead workers have left.
+    Only the sweep gets slower with the number of open batches. It is needed because a last member can also expire,
+    or end in a worker that dies before its check.
     """
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self.spacing = 20  # Each kind of look comes again only after so many times what it has cost.
+        self.spacing = 20  # A check or a sweep is repeated only after this many times as long as it took.
         self.any_running = True  # As of the last poll.
         self._own: set[int] = set()  # The batches of the members that this worker has ended since its last look.
         self._is_sweep_owed = False

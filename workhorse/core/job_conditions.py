@@ -11,8 +11,7 @@ from sqlalchemy import ColumnElement, func, or_, select
 from workhorse.core.expressions import as_stored, job, still_in
 from workhorse.db.dialects.base import Dialect
 from workhorse.model import messages
-from workhorse.model.filter_values import bound_of, moment_of, printed
-from workhorse.model.filters import JobFilter
+from workhorse.model.filters import JobFilter, bound_of, moment_of, printed
 from workhorse.model.options import NO_QUEUE
 from workhorse.model.states import FINISHED, STARTED
 from workhorse.model.text import masked

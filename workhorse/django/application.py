@@ -76,7 +76,7 @@ class DjangoWorkhorse(Workhorse):
 
         return register if target is None else register(target)
 
-    if not TYPE_CHECKING:  # These take what their parent's take.
+    if not TYPE_CHECKING:  # Type checkers then use the parent's signatures, which these keep.
 
         def queue(self, name, **rules):
             with self.registry.changing():

@@ -16,7 +16,7 @@ from django.tasks.signals import task_finished, task_started
 from django.utils import timezone
 from django.utils.json import normalize_json
 
-from workhorse.arguments.signatures import Shape, shape_of
+from workhorse.arguments.signatures import CallShape, shape_of
 from workhorse.core.attempt.attempt import Attempt, running
 from workhorse.core.attempt.current_job import CurrentJob
 from workhorse.django import options, results
@@ -42,7 +42,7 @@ class TaskDefinition(JobDefinition):
         self.is_atomic = given.atomic
 
     @functools.cached_property
-    def _shape(self) -> Shape:
+    def _shape(self) -> CallShape:
         """The task's parameters, without its context. Django gives annotations no meaning."""
         shape = shape_of(self.task.func)
         parameters = [one.replace(annotation=one.empty) for one in shape.signature.parameters.values()]
@@ -52,7 +52,7 @@ class TaskDefinition(JobDefinition):
     def encode_result(self, value: object) -> str | None:
         return None if value is None else super().encode_result(value)
 
-    def call_of(self, arguments: str | bytes) -> results.Call:
+    def call_of(self, arguments: str | bytes) -> results.Arguments:
         """Returns the stored arguments as they were given."""
         return self.codec.call(lambda *args, **kwargs: (list(args), kwargs), arguments)  # type: ignore[no-any-return]
 

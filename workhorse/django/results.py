@@ -19,7 +19,7 @@ from workhorse.model.records import AttemptRecord, Job
 from workhorse.model.states import FAILED, FINISHED, HELD, SUCCEEDED
 from workhorse.results import result_rows
 
-Call = tuple[list[Any], dict[str, Any]]  # A task's args and kwargs.
+Arguments = tuple[list[Any], dict[str, Any]]  # A task's args and kwargs.
 
 
 class Stored(NamedTuple):
@@ -35,7 +35,7 @@ def read(conn: Connection, id: int) -> Stored | None:
     return Stored(result_rows.add_to(conn, found[0]), arguments, job_queries.history(conn, id))
 
 
-def task_result(task: Task, alias: str, stored: Stored, call: Call) -> TaskResult:
+def task_result(task: Task, alias: str, stored: Stored, call: Arguments) -> TaskResult:
     job, status = stored.job, _status(stored.job)
     failed = [one for one in stored.history if one.outcome == FAILED]
     # The attempts since the last reset are these failures and, unless it is among them, the latest claim.
@@ -67,7 +67,7 @@ def task_result(task: Task, alias: str, stored: Stored, call: Call) -> TaskResul
 
 
 def unread_result(
-    task: Task, alias: str, id: int, call: Call, enqueued_at: datetime, worker: str | None = None
+    task: Task, alias: str, id: int, call: Arguments, enqueued_at: datetime, worker: str | None = None
 ) -> TaskResult:
     """Returns a result without the job's history: one that is ready, or that `worker` begins now."""
     started_at = timezone.now() if worker is not None else None

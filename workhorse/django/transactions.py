@@ -108,7 +108,7 @@ class _Block(DjangoTransactions):
         return self._began_on
 
     async def call_async(self, function: Callable[[], T]) -> T:
-        """Tasks share Django's connection, so their blocks take turns. One would else roll the other back."""
+        """Tasks share Django's connection, so their blocks take turns. Otherwise one could roll the other back."""
 
         def in_its_turn() -> list[T]:
             must_wait = self._began_on is None and vars(connections[self._alias]).get(_OPEN_BLOCKS)

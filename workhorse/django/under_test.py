@@ -11,7 +11,7 @@ from workhorse.db.connection import Connection
 from workhorse.db.lent import lent
 from workhorse.tables import schema
 from workhorse.tables.store import Store
-from workhorse.testing.borrowed_store import BorrowedStore
+from workhorse.testing.stores import BorrowedStore
 
 
 class StoreOnDjangosConnection(BorrowedStore):

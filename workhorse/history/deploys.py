@@ -51,7 +51,7 @@ def note_start(conn: Connection, ours: Code, gone_after: float) -> None:
     latest = conn.execute(select(deploys).where(row.is_latest == 1).order_by(row.id.desc())).all()
     if any(one.digest == digest for one in latest):
         return
-    before = next((one for one in latest if ours.owner.succeeds(_code(one).owner)), None)
+    before = next((one for one in latest if ours.owner.is_release_of(_code(one).owner)), None)
     seen_at = conn.scalar(select(row.seen_at).where(row.digest == digest).order_by(row.id.desc()).limit(1))
     if before and seen_at is not None:
         is_still_in_use = seen_at > before.started_at and now - seen_at < gone_after * SECOND

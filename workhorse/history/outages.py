@@ -11,7 +11,7 @@ from workhorse.tables.schema import meta, outages, workers
 
 row = outages.c
 
-# A worker's row goes when it stops, so this row of `meta` remembers when one last ran.
+# A worker's row is deleted when it stops, so this row of `meta` remembers when one last ran.
 _LAST_WORKER = "last_worker"
 _MOST_LISTED = 1_000
 

@@ -8,7 +8,7 @@ from workhorse.model.times import MINUTE
 
 _DAY = 24 * 60 * MINUTE
 _RUNS_BEFORE, _RUNS_AFTER, _RUNS_TO_JUDGE = 10, 8, 5
-_RUNS_AFTER_IF_RARE = 4  # These are enough once they have been slow for an hour.
+_RUNS_AFTER_IF_RARE = 4  # For a job that runs rarely, this many slow runs are enough once they span an hour.
 _SUSPECT_FACTOR, _SLOW_FACTOR = 2, 3
 _NOISE = 0.1  # Seconds. A busy host delays any job by less than this.
 

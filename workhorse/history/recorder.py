@@ -1,15 +1,24 @@
 """A worker's duties for the history that outlives the jobs: counts, summaries, deploys and outages."""
 
+import contextlib
+import inspect
+import sys
 import time
+import zlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 from workhorse.core import job_queries
 from workhorse.core.attempt.context import Context
 from workhorse.db.connection import Connection
 from workhorse.db.dialects.base import LOCK_WAIT
 from workhorse.history import activity, deploys, outages, summaries, timeline
-from workhorse.history.checksums import code_of
+from workhorse.history.deploys import Code
 from workhorse.history.tallying import Counts, Tallying
 from workhorse.model.filters import JobFilter
+from workhorse.registry import Registry
 from workhorse.schedules import past_runs
 from workhorse.tables import rows
 
@@ -44,7 +53,7 @@ class Recorder:
             self._unwritten = None
 
     def note_life(self) -> None:
-        """Notes that a worker runs, and with which code. Outages and deploys are later told from that."""
+        """Notes that a worker runs, and with which code. Outages and deploys are later worked out from this."""
 
         def note(conn: Connection) -> None:
             outages.note_worker(conn)
@@ -72,3 +81,27 @@ class Recorder:
         for key in self._store.read(past_runs.crowded):
             while self._store.write(timeline.merge_crowded, key, patience=LOCK_WAIT):
                 pass
+
+
+def code_of(registry: Registry) -> Code:
+    """A job's checksum covers its whole module, since the functions that it calls are mostly there."""
+    of_module = cache(_of_module)
+    checksums = {name: zlib.crc32(repr(one.argv).encode()) for name, one in registry.shared_commands().items()}
+    for name in registry.application().job_names & registry.jobs.keys():
+        target = inspect.unwrap(registry.jobs[name].target)
+        checksums[name] = zlib.crc32(_own_code(target), of_module(target.__module__))
+    return Code(registry.name, registry.release, checksums)
+
+
+def _of_module(name: str) -> int:
+    with contextlib.suppress(OSError):
+        if path := getattr(sys.modules.get(name), "__file__", None):
+            return zlib.crc32(Path(path).read_bytes())
+    return 0
+
+
+def _own_code(target: Callable[..., Any]) -> bytes:
+    """This tells apart the functions of one module, and those that have no file."""
+    code = getattr(getattr(target, "perform", target), "__code__", None)
+    constants = code and [one for one in code.co_consts if isinstance(one, str | int | float)]
+    return ascii(code and (code.co_name, code.co_firstlineno, code.co_names, constants)).encode()

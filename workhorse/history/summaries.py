@@ -6,7 +6,8 @@ each width of period, from 2 minutes to a day.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -17,7 +18,7 @@ from workhorse.history import activity, deploys
 from workhorse.history.pace import Pace
 from workhorse.history.records import KEPT_FOR, Slowdown, Usual
 from workhorse.history.tallies import MOST_NAMES, Tally, add_by_name, quantile, size
-from workhorse.model.times import MINUTE, SECOND, from_micros
+from workhorse.model.times import MINUTE, SECOND, from_micros, to_micros
 from workhorse.tables import rows, schema
 from workhorse.tables.schema import summaries
 
@@ -25,7 +26,7 @@ row, pace_row = summaries.c, schema.paces.c
 
 _HOUR = 60 * MINUTE
 KEPT = round(KEPT_FOR.total_seconds()) * SECOND
-# For each width of a period, how far back it is kept and used.
+# For each length of a period, how far back periods of that length are kept.
 _REACH = {2 * MINUTE: _HOUR, 15 * MINUTE: 8 * _HOUR, _HOUR: 36 * _HOUR, 6 * _HOUR: 8 * 24 * _HOUR, 24 * _HOUR: KEPT}
 _FRESH = 0
 _FOLDED_AT_ONCE = 500
@@ -162,3 +163,28 @@ def _decoded(text: str | None, kind: type[T]) -> dict[str, T]:
         return msgspec.json.decode(text or "{}", type=dict[str, kind])  # type: ignore[valid-type]
     except msgspec.MsgspecError:
         return {}  # The row was damaged by hand. It counts as empty, and is overwritten by the next fold.
+
+
+class PastAttempt(NamedTuple):
+    """An attempt that no worker has made. The demo makes up a past from these."""
+
+    name: str
+    ended_at: datetime
+    duration: float
+    wait: float = 0
+    has_failed: bool = False
+    job_id: int = 0
+
+
+def add_attempts(conn: Connection, attempts: Iterable[PastAttempt], writer: int) -> None:
+    by_minute: dict[int, dict[str, Tally]] = defaultdict(dict)
+    ends: dict[int, int] = {}
+    for one in attempts:
+        at = to_micros(one.ended_at)
+        tally = Tally.of([one.job_id], [one.duration], [round(one.wait * SECOND)], at, one.has_failed)
+        add_by_name(by_minute[at // MINUTE], {one.name: tally})
+        ends[at // MINUTE] = max(at, ends.get(at // MINUTE, 0))
+    for minute, tallies in by_minute.items():
+        add(conn, ends[minute], writer, tallies)
+    while fold(conn):
+        pass

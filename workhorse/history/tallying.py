@@ -15,7 +15,7 @@ from workhorse.model.times import SECOND
 _SUMMED_AT = 100_000
 _HAS_FAILED = {SUCCEEDED: False, FAILED: True, RETRYING: True}  # Any other verdict, such as a cancel, is neither.
 
-# Job ids, durations and waits. Plain lists cost a quick job least, and do not keep its arguments alive.
+# Job ids, durations and waits. Plain lists are cheapest to add to, and do not keep a job's arguments alive.
 _Columns = tuple[list[int], list[float], list[int]]
 
 

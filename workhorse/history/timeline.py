@@ -35,7 +35,7 @@ def read(conn: Connection, start: datetime, end: datetime) -> Timeline:
 
 
 def _coming(schedule: Schedule, start: datetime, end: datetime, now: datetime, most: int) -> list[datetime]:
-    # An `every` counts from the end of its run, so no more than one of it can be overdue.
+    # An interval counts from the end of the last run, so at most one occurrence can be overdue.
     declared, next_at = schedule.declaration, schedule.next_at
     try:
         if declared.every and next_at < now:

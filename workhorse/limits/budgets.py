@@ -17,7 +17,7 @@ from workhorse.core.expressions import job, most, number
 from workhorse.db.connection import BATCH, Connection, batches
 from workhorse.db.dialects.base import Dialect
 from workhorse.limits.rates import Limit
-from workhorse.model.queues import Place
+from workhorse.model.queues import JobInLine
 from workhorse.model.states import READY, STARTED
 from workhorse.model.times import from_micros
 from workhorse.tables import rows
@@ -38,7 +38,7 @@ class Budget:
     let_through: dict[int, int] = field(default_factory=dict)  # Job ids, each with its claim number at that time.
     wake_at: int | None = None
 
-    def charge(self, front: dict[int, Place], latest: Mapping[int, tuple[int, int | None]]) -> None:
+    def charge(self, front: dict[int, JobInLine], latest: Mapping[int, tuple[int, int | None]]) -> None:
         """Pays for the jobs that have started. `latest` has their claim numbers and starts, read after the `front`."""
         starts = []
         for id, claim in self.let_through.items():
@@ -50,7 +50,7 @@ class Budget:
         next_at = self.limit.charge(self.next_at, starts)
         self.next_at = self.limit.saved_up(next_at, self.now, is_behind=self.is_throttled)
 
-    def admit(self, line: Sequence[Place], places: Sequence[Place]) -> list[Place]:
+    def admit(self, line: Sequence[JobInLine], places: Sequence[JobInLine]) -> list[JobInLine]:
         """Returns those of the line that may be ready."""
         allowed = self.limit.allowed(self.next_at, self.now)
         admitted, self.is_throttled = list(line[:allowed]), len(line) > allowed
@@ -73,7 +73,9 @@ def _starts(sql: Dialect) -> Any:
     return select(job.id, job.claim, job.locked_at).where(sql.among(job.id, "ids"))
 
 
-def load(conn: Connection, limits: Mapping[str, Limit], fronts: Mapping[str, dict[int, Place]]) -> dict[str, Budget]:
+def load(
+    conn: Connection, limits: Mapping[str, Limit], fronts: Mapping[str, dict[int, JobInLine]]
+) -> dict[str, Budget]:
     """Returns the queues' budgets, with all starts until now paid for."""
     now = rows.now(conn)
     budgets = {queue: Budget(limit, now) for queue, limit in limits.items()}

@@ -9,7 +9,7 @@ class Application(msgspec.Struct, frozen=True):
     name: str | None = None
     job_names: frozenset[str] = frozenset()  # Its commands count, and the built-in jobs do not.
 
-    def succeeds(self, earlier: "Application", *, removed: int = 0) -> bool:
+    def is_release_of(self, earlier: "Application", *, removed: int = 0) -> bool:
         """Returns whether this is `earlier`, perhaps in another release.
 
         A name decides if `earlier` has one. Otherwise they must share most of the job names of each, apart from
@@ -21,13 +21,14 @@ class Application(msgspec.Struct, frozen=True):
         return 2 * shared > max(len(self.job_names), len(earlier.job_names) - removed)
 
     def as_stored(self) -> "Application":
-        """Returns what a later release needs to know it by."""
+        """Returns only what a later release needs in order to recognise it: its name, or else its job names."""
         return self if self.name is None else Application(self.name)
 
     def joining(self, owners: list["Application"]) -> list["Application"]:
         """Returns the owners of a rule once this application has declared it too.
 
-        One without a name takes the place of any other without: that may be itself, before its jobs were renamed.
+        An application with no name replaces every other owner with no name, since such an owner may be an earlier
+        release of it whose jobs had other names.
         """
-        others = (one for one in owners if not self.succeeds(one) and (self.name or one.name))
+        others = (one for one in owners if not self.is_release_of(one) and (self.name or one.name))
         return [*others, self.as_stored()]

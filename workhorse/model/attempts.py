@@ -4,7 +4,7 @@ import traceback
 
 import msgspec
 
-from workhorse.model.carried import EXCLUSIVE
+from workhorse.model.options import EXCLUSIVE
 from workhorse.model.text import MAX_NAME, MAX_SUMMARY, storable, without_passwords
 from workhorse.model.tracebacks import from_the_job_on
 
@@ -94,5 +94,5 @@ class Outcome(msgspec.Struct, gc=False):
     result: str | None = None
     pause: float | None = None  # Seconds until it runs again, where the job has a say in that.
     may_retry: bool = True
-    counts: bool = True  # False for a failure that spends no retry, since another job is to blame.
+    counts: bool = True  # False if the failure spends no retry, because another job caused it.
     holds_lane: bool = False  # Its snooze also holds back its queue, or its name.

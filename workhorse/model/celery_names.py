@@ -1,4 +1,4 @@
-"""What to write in place of a name of Celery's. A likeness of letters would suggest the wrong one, or none."""
+"""Hints for people who write Celery's names for options and methods. A guess by spelling would not find ours."""
 
 from collections.abc import Iterable
 

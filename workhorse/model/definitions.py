@@ -11,7 +11,7 @@ from typing import Any
 
 from workhorse.arguments.annotations import local_names, namespace_of
 from workhorse.arguments.codec import ArgumentCodec
-from workhorse.arguments.signatures import Parameters, Shape, is_lazy, own_signature, shape_of
+from workhorse.arguments.signatures import CallShape, Parameters, is_lazy, own_signature, shape_of
 from workhorse.model import homes
 from workhorse.model.errors import InvalidInput
 from workhorse.model.options import JobOptions
@@ -61,7 +61,7 @@ class JobDefinition:
         self.home = homes.find(name, target) if in_process else None  # Importing this module declares the job.
         self._local_names = local_names(target)
 
-    # All of these wait for their first use, when the decorators above @app.job and the rest of the module have run.
+    # These are worked out at first use. By then the decorators above @app.job, and the rest of the module, have run.
 
     @functools.cached_property
     def parameters(self) -> Parameters:
@@ -99,11 +99,11 @@ class JobDefinition:
         return self.target
 
     @functools.cached_property
-    def _shape(self) -> Shape:
+    def _shape(self) -> CallShape:
         return shape_of(self._receiver)
 
     @functools.cached_property
-    def _work(self) -> Shape:
+    def _work(self) -> CallShape:
         """The shape of what does the work."""
         return shape_of(_perform_of(self.target)) if inspect.isclass(self.target) else self._shape
 
@@ -154,7 +154,8 @@ class JobDefinition:
 
     async def _await(self, awaitable: Awaitable[Any]) -> Any:
         result = await awaitable
-        # A task that a plain job returns is the job's own business. One from a wrapper holds the job's body.
+        # A task that a decorator returns is running the job's body, so it is awaited. One that the job itself returns
+        # is only a value.
         while inspect.iscoroutine(result) or (self._work.is_wrapped and inspect.isawaitable(result)):
             result = await result
         if result is not None:

@@ -77,7 +77,7 @@ def _clock(match: re.Match[str]) -> time:
 
 
 def _zone(match: re.Match[str]) -> tzinfo | None:
-    """An offset says all, so a name after it only has to exist."""
+    """If there is an offset, it decides. A zone's name after it is only checked."""
     from workhorse.model.zones import read_zone  # Most times name no zone, and need not pay for this import.
 
     named = read_zone(match["zone"]) if match["zone"] else None

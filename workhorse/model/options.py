@@ -1,7 +1,8 @@
-"""The options of a job, checked once and kept in the units that the store uses."""
+"""The options of a job, checked once and kept in the units that the store uses, and which of them a job carries on."""
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from enum import Enum, auto
 from typing import Any, TypedDict
 
 import msgspec
@@ -139,3 +140,40 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "debounce_key": checked_name,
     "meta": meta.encode,
 }
+
+
+class _Carrying(Enum):
+    """What reruns, resets, claims and suspension do with an option. One that has no entry below fails the import."""
+
+    # It is part of what the job is, so a rerun has it too.
+    KEPT = auto()
+    # It is kept as well, and jobs that share its value must not overlap. So a reset must win it back, a claim tells
+    # the worker of it, and a worker that is out of touch suspends the job.
+    EXCLUSIVE = auto()
+    # It says when the job may start. A reset or a rerun keeps only the times that still lie ahead.
+    TIMING = auto()
+
+
+_CARRYING = {
+    "queue": _Carrying.EXCLUSIVE,
+    "schedule": _Carrying.EXCLUSIVE,
+    "unique_key": _Carrying.EXCLUSIVE,
+    "debounce_key": _Carrying.EXCLUSIVE,
+    "priority": _Carrying.KEPT,
+    "description": _Carrying.KEPT,
+    "max_lateness": _Carrying.KEPT,
+    "retries": _Carrying.KEPT,
+    "timeout": _Carrying.KEPT,
+    "occurrence": _Carrying.KEPT,
+    "meta": _Carrying.KEPT,
+    "batch_id": _Carrying.KEPT,
+    "member_status": _Carrying.KEPT,
+    "perform_at": _Carrying.TIMING,
+    "delay": _Carrying.TIMING,
+    "expires_at": _Carrying.TIMING,
+    "expires_after": _Carrying.TIMING,
+    "waits_for": _Carrying.TIMING,
+}
+
+CARRIED = tuple(name for name in JobOptions.__struct_fields__ if _CARRYING[name] is not _Carrying.TIMING)
+EXCLUSIVE = tuple(name for name, kind in _CARRYING.items() if kind is _Carrying.EXCLUSIVE)

@@ -25,7 +25,10 @@ class QueueRule(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_settled_after_starts(self) -> bool:
-        """A wide queue has more free slots than ready jobs, and a rate is charged for each start."""
+        """Most queues need settling only when a job ends. Two kinds also need it when one starts.
+
+        One that is wider than `MOST_READY` still has free slots to fill, and one with a rate must be charged.
+        """
         return self.concurrency > MOST_READY or self.rate is not None
 
 
@@ -105,7 +108,7 @@ class QueueSettings(msgspec.Struct):
         if queue not in self.overrides:
             return declared
         rule = msgspec.structs.replace(declared, **self.overrides[queue])
-        # A later deploy may have made it ordered.
+        # A deploy may have made the queue ordered since the override was set, which then must not widen it.
         return (
             msgspec.structs.replace(rule, concurrency=min(rule.concurrency, declared.concurrency))
             if rule.ordered
@@ -154,8 +157,8 @@ class Served(msgspec.Struct, frozen=True):
         return "all" if self.everything else " ".join(listed)
 
 
-class Place(NamedTuple):
-    """A job at the front of its queue. Places sort in the order in which jobs start."""
+class JobInLine(NamedTuple):
+    """A job at the front of its queue. These sort in the order in which jobs start."""
 
     priority: int
     id: int
@@ -168,12 +171,12 @@ class Place(NamedTuple):
     is_shared: int  # Whether an application's transaction may have it locked.
 
 
-def holders(rule: QueueRule, places: Iterable[Place]) -> list[Place]:
+def holders(rule: QueueRule, places: Iterable[JobInLine]) -> list[JobInLine]:
     """The jobs that failed in an ordered queue: they keep their slot until they succeed or are cancelled."""
     return [place for place in places if rule.ordered and place.slot is not None and place.has_failed]
 
 
-def next_in_line(rule: QueueRule, paused: bool, places: Sequence[Place]) -> list[Place]:
+def next_in_line(rule: QueueRule, paused: bool, places: Sequence[JobInLine]) -> list[JobInLine]:
     """The jobs that should be ready, given those with a slot and the first parked ones."""
     free = 0 if paused else rule.concurrency - sum(place.phase in HELD for place in places)
     line = [place for place in holders(rule, places) or places if place.phase in (READY, PARKED)]

@@ -1,14 +1,19 @@
-"""Outlines of tracebacks: the same files and lines, with no variables, so that they keep nothing alive."""
+"""Tracebacks: where in the application an error came from, and outlines that hold no variables alive."""
 
+import sys
 import traceback
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from types import FunctionType, TracebackType
 from typing import NamedTuple
+
+from workhorse.model.errors import WorkhorseError
+from workhorse.model.text import without_passwords
 
 _NO_INSTRUCTION = -1  # Python then marks no columns in the line.
 
 
-class Place(NamedTuple):
+class FrameOutline(NamedTuple):
     file: str
     module: str | None
     function: str
@@ -24,16 +29,18 @@ def from_the_job_on(frames: TracebackType | None) -> TracebackType | None:
     return start
 
 
-def places_of(frames: TracebackType | None) -> list[Place]:
+def places_of(frames: TracebackType | None) -> list[FrameOutline]:
     """Starts at the job's code, if the error came through any."""
     places = []
     for frame, line in traceback.walk_tb(from_the_job_on(frames) or frames):
         code, module = frame.f_code, frame.f_globals.get("__name__")
-        places.append(Place(code.co_filename, module, code.co_name, code.co_firstlineno, line or code.co_firstlineno))
+        places.append(
+            FrameOutline(code.co_filename, module, code.co_name, code.co_firstlineno, line or code.co_firstlineno)
+        )
     return places
 
 
-def outline(places: Sequence[Place]) -> TracebackType | None:
+def outline(places: Sequence[FrameOutline]) -> TracebackType | None:
     inner = None
     for file, module, function, first_line, line in reversed(places):
         code = _empty.__code__.replace(
@@ -47,3 +54,16 @@ def outline(places: Sequence[Place]) -> TracebackType | None:
 def _empty() -> Iterator[None]:
     """Frames have no constructor. That of a generator that has not started holds no variable and no caller."""
     yield
+
+
+def where_and_what(error: BaseException) -> str:
+    """Describes an error in one line, with its last place in the application's own code."""
+    ours = str(Path(__file__).parents[1])
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(("<", ours, sys.prefix, sys.base_prefix))
+    ]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    what = str(error) if isinstance(error, WorkhorseError) else f"{type(error).__name__}: {error}"
+    return without_passwords(" ".join(what.split()))[:500] + place

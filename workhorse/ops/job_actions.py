@@ -3,20 +3,26 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import delete, select
+import msgspec
+from sqlalchemy import delete, select, update
 
 from workhorse.batches import batch_rows
 from workhorse.core import attempt_rows, transitions
+from workhorse.core.enqueue import NewJob
 from workhorse.core.expressions import job
 from workhorse.core.queues.settle import settle_or_nudge
 from workhorse.db.connection import Connection
 from workhorse.db.dialects.base import Dialect
 from workhorse.keys import debouncing, unique_keys
-from workhorse.model.carried import EXCLUSIVE
+from workhorse.model.errors import Refused
+from workhorse.model.options import CARRIED, EXCLUSIVE, JobOptions
+from workhorse.model.records import Job
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, FINISHED, HELD, LOCKED, STARTED, WAITING, state_of
 from workhorse.model.text import MAX_SUMMARY, storable
+from workhorse.results import endings
 from workhorse.schedules import schedule_rows
-from workhorse.tables.schema import attempts, results
+from workhorse.tables import rows
+from workhorse.tables.schema import MEMBER_OPEN, attempts, jobs, results
 
 Verb = Literal["reset", "fail", "cancel", "delete"]
 
@@ -28,7 +34,7 @@ APPLIES_TO: dict[Verb, tuple[str, ...]] = {
 }
 
 
-class Target(NamedTuple):
+class LockedJob(NamedTuple):
     id: int
     phase: str
     claim: int
@@ -48,16 +54,16 @@ class Target(NamedTuple):
 
 
 def _lock(sql: Dialect, wait: bool) -> Any:
-    targets = select(*(job[name] for name in Target._fields)).where(sql.among(job.id, "ids"))
+    targets = select(*(job[name] for name in LockedJob._fields)).where(sql.among(job.id, "ids"))
     return targets.with_for_update(skip_locked=not wait)
 
 
-def lock(conn: Connection, ids: Sequence[int], *, wait: bool = True) -> list[Target]:
-    return sorted(map(Target._make, conn.rows((_lock, wait), ids=ids)))
+def lock(conn: Connection, ids: Sequence[int], *, wait: bool = True) -> list[LockedJob]:
+    return sorted(map(LockedJob._make, conn.rows((_lock, wait), ids=ids)))
 
 
 def apply(
-    conn: Connection, verb: Verb, targets: Sequence[Target], actor: str, *, force: bool = False
+    conn: Connection, verb: Verb, targets: Sequence[LockedJob], actor: str, *, force: bool = False
 ) -> dict[int, str]:
     """Act on locked rows. Returns why some were left as they are."""
     refusals = {target.id: why for target in targets if (why := _refusal(verb, target, force))}
@@ -77,7 +83,7 @@ def apply(
     return refusals
 
 
-def _refusal(verb: Verb, target: Target, force: bool) -> str | None:
+def _refusal(verb: Verb, target: LockedJob, force: bool) -> str | None:
     if target.phase in APPLIES_TO[verb] or (verb == "reset" and force and target.phase in HELD):
         return why_replaced(target) if verb == "reset" else None
     state = state_of(target.phase)
@@ -87,14 +93,14 @@ def _refusal(verb: Verb, target: Target, force: bool) -> str | None:
     return f"it is {state}, held by {target.owner}: {advice}"
 
 
-def why_replaced(target: Target) -> str | None:
+def why_replaced(target: LockedJob) -> str | None:
     """Returns why a job cannot run again if a rerun has its place in a batch: the batch would not know of the run."""
     if target.batch_id and target.rerun_as and target.member_status is None:
         return f"its rerun, job {target.rerun_as}, has taken its place in batch {target.batch_id}"
     return None
 
 
-def key_is_held(target: Target, holder: int) -> str:
+def key_is_held(target: LockedJob, holder: int) -> str:
     if target.unique_key is not None:
         return f"its unique key {target.unique_key!r} is held by job {holder}"
     return f"job {holder} has its debounce key {target.debounce_key!r}, and has not finished"
@@ -102,7 +108,9 @@ def key_is_held(target: Target, holder: int) -> str:
 
 def in_the_way_of_reset(conn: Connection, id: int) -> int | None:
     """Returns the unfinished job for whose sake a reset of this one would be refused. It takes no lock."""
-    for one in map(Target._make, conn.execute(select(*(job[name] for name in Target._fields)).where(job.id == id))):
+    for one in map(
+        LockedJob._make, conn.execute(select(*(job[name] for name in LockedJob._fields)).where(job.id == id))
+    ):
         if one.unique_key is not None and (twin := unique_keys.holding(conn, one.unique_key).twin):
             return twin.id
         if one.debounce_key is not None:
@@ -113,18 +121,18 @@ def in_the_way_of_reset(conn: Connection, id: int) -> int | None:
     return None
 
 
-def _refuse_overlaps(conn: Connection, targets: Sequence[Target]) -> dict[int, str]:
+def _refuse_overlaps(conn: Connection, targets: Sequence[LockedJob]) -> dict[int, str]:
     refusals = schedule_rows.refuse_overlaps(conn, [(target.id, target.schedule) for target in targets])
     return {one.id: refusals[one.id] for one in targets if one.id in refusals and not _holds_up_next_run(conn, one)}
 
 
-def _holds_up_next_run(conn: Connection, target: Target) -> bool:
+def _holds_up_next_run(conn: Connection, target: LockedJob) -> bool:
     """A schedule's next run waits behind one that holds an ordered queue's only slot, so the two cannot overlap."""
     holds_its_queue = target.phase == FAILED and target.slot == 0
     return holds_its_queue and schedule_rows.waits_in(conn, str(target.schedule), target.queue)
 
 
-def _retake_unique_keys(conn: Connection, targets: Sequence[Target]) -> dict[int, str]:
+def _retake_unique_keys(conn: Connection, targets: Sequence[LockedJob]) -> dict[int, str]:
     refusals: dict[int, str] = {}
     takers: dict[str, int] = {}
     for key, target in sorted((str(one.unique_key), one) for one in targets):
@@ -137,7 +145,7 @@ def _retake_unique_keys(conn: Connection, targets: Sequence[Target]) -> dict[int
     return refusals
 
 
-def _retake_debounce_keys(conn: Connection, targets: Sequence[Target]) -> dict[int, str]:
+def _retake_debounce_keys(conn: Connection, targets: Sequence[LockedJob]) -> dict[int, str]:
     """Of several jobs with one key, only the latest is reset, since it has the latest arguments."""
     refusals: dict[int, str] = {}
     takers: dict[tuple[str, str], int] = {}
@@ -151,7 +159,7 @@ def _retake_debounce_keys(conn: Connection, targets: Sequence[Target]) -> dict[i
 
 
 # How the jobs that are reset get each exclusive option back. Each function returns why some of them cannot.
-_WIN_BACK: dict[str, Callable[[Connection, Sequence[Target]], dict[int, str]]] = {
+_WIN_BACK: dict[str, Callable[[Connection, Sequence[LockedJob]], dict[int, str]]] = {
     "queue": lambda conn, targets: {},  # They wait their turn.
     "schedule": _refuse_overlaps,
     "unique_key": _retake_unique_keys,
@@ -167,14 +175,14 @@ def _keep_owner(sql: Dialect) -> Any:
     return sql.insert_if_absent(attempts).from_select(columns, ran)
 
 
-def _close_attempts(conn: Connection, targets: Sequence[Target], outcome: str, **columns: Any) -> None:
+def _close_attempts(conn: Connection, targets: Sequence[LockedJob], outcome: str, **columns: Any) -> None:
     for target in targets:
         if target.phase in HELD:
             columns.update(outcome=outcome, owner=target.owner, started_at=target.started_at)
             attempt_rows.write(conn, target.id, target.claim, **columns)
 
 
-def _reset(conn: Connection, targets: Sequence[Target], actor: str) -> None:
+def _reset(conn: Connection, targets: Sequence[LockedJob], actor: str) -> None:
     ids = [target.id for target in targets]
     _close_attempts(conn, targets, "reset", error=storable(f"reset by {actor} while it was held", MAX_SUMMARY))
     conn.run(_keep_owner, ids=ids)
@@ -182,13 +190,13 @@ def _reset(conn: Connection, targets: Sequence[Target], actor: str) -> None:
     conn.run(transitions.reset, ids=ids)
 
 
-def _fail(conn: Connection, targets: Sequence[Target], actor: str) -> None:
+def _fail(conn: Connection, targets: Sequence[LockedJob], actor: str) -> None:
     kind, message = "MarkedFailed", storable(f"marked failed by {actor}", MAX_SUMMARY)
     _close_attempts(conn, targets, FAILED, error_type=kind, error=message)
     conn.run((transitions.end_by_operator, FAILED), ids=[target.id for target in targets], kind=kind, message=message)
 
 
-def _cancel(conn: Connection, targets: Sequence[Target], actor: str) -> None:
+def _cancel(conn: Connection, targets: Sequence[LockedJob], actor: str) -> None:
     _close_attempts(conn, [target for target in targets if target.phase == LOCKED], CANCELLED, cancelled_by=actor)
     for target in targets:
         if target.phase == STARTED:  # Only its worker can end it.
@@ -202,10 +210,57 @@ def _delete_from(sql: Dialect, table: str) -> Any:
     return delete(id.table).where(sql.among(id, "ids"))
 
 
-def _delete(conn: Connection, targets: Sequence[Target], actor: str) -> None:
+def _delete(conn: Connection, targets: Sequence[LockedJob], actor: str) -> None:
     ids = [target.id for target in targets]
     for table in ("results", "attempts", "jobs"):
         conn.run((_delete_from, table), ids=ids)
     unique_keys.release(conn, [(one.unique_key, one.id, one.waits_for) for one in targets])
     if debounced := [debouncing.row_name(one.name, one.debounce_key) for one in targets if one.debounce_key]:
         debouncing.forget(conn, debounced)
+
+
+def lock_key_for_rerun(conn: Connection, old: Job) -> None:
+    """Call it before the job is locked. An enqueue locks the key and then its waiting job, and must not deadlock."""
+    if old.unique_key is not None:
+        unique_keys.lock(conn, old.unique_key)
+    if old.debounce_key is not None:
+        debouncing.lock(conn, old.name, old.debounce_key)
+
+
+def rerun(conn: Connection, id: int, arguments: str, changes: dict[str, Any], actor: str) -> int:
+    """Returns the new job's id. The old one is cancelled unless it has succeeded, so that nothing waits for it."""
+    (target,) = lock(conn, [id])
+    if target.phase in HELD:
+        raise Refused(f"it is {state_of(target.phase)}: cancel it or mark it failed first")
+    if target.rerun_as and endings.unfinished(conn, [target.rerun_as]):
+        raise Refused(f"it is already being run again, as job {target.rerun_as}")
+    if why := why_replaced(target):
+        raise Refused(why)
+    options = _options_of_rerun(conn, id).updated(changes)
+    # The cancel is not told of the batch, which would end for want of a member before the new one is there.
+    apply(conn, "cancel", [target._replace(batch_id=None)], actor)
+    for why in schedule_rows.refuse_overlaps(conn, [(id, target.schedule)]).values():
+        raise Refused(why)
+    (new,) = NewJob(target.name, options).insert(conn, [arguments])
+    if not new.created:  # The refusal rolls back what the enqueue has done to that twin.
+        raise Refused(key_is_held(target, new.id))
+    conn.execute(update(jobs).where(job.id == id).values(rerun_as=new.id, member_status=None))
+    conn.execute(update(jobs).where(job.id == new.id).values(rerun_of=id))
+    if target.batch_id:
+        batch_rows.replace(conn, target.batch_id, id, new.id)
+    return new.id
+
+
+def _options_of_rerun(conn: Connection, id: int) -> JobOptions:
+    """As in a reset, a job that never ran keeps its time, and a deadline is kept while it lies ahead."""
+    columns = (*CARRIED, "phase", "attempt", "perform_at", "expires_at", "waits_for")
+    old, now = conn.execute(select(*(job[name] for name in columns)).where(job.id == id)).one(), rows.now(conn)
+    # A job that was handed a unique key still follows the twin that handed it over.
+    follows = old.unique_key and old.waits_for and old.phase not in FINISHED
+    return msgspec.structs.replace(
+        JobOptions(**{name: getattr(old, name) for name in CARRIED}),
+        member_status=old.member_status and MEMBER_OPEN,
+        perform_at=old.perform_at if old.perform_at > now and not old.attempt else None,
+        expires_at=old.expires_at if old.expires_at and old.expires_at > now else None,
+        waits_for=old.waits_for if follows and endings.unfinished(conn, [old.waits_for]) else None,
+    )

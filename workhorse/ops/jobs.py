@@ -18,7 +18,7 @@ from workhorse.model.records import Count, Job, JobDetail
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, FINISHED, HELD, READY, state_of
 from workhorse.model.text import checked_number, counted, refuse_unknown
 from workhorse.model.times import Duration, from_micros, seconds
-from workhorse.ops import job_actions, reruns
+from workhorse.ops import job_actions
 from workhorse.ops.base import Operations, checked_limit, current_actor
 from workhorse.ops.job_actions import APPLIES_TO
 from workhorse.ops.job_actions import Verb as Verb
@@ -129,7 +129,7 @@ class Jobs(Operations):
 
         def act(conn: Connection) -> Job:
             before, actor = _get(conn, id), current_actor()
-            reruns.lock_key(conn, before)
+            job_actions.lock_key_for_rerun(conn, before)
             _lock_as_shown(conn, job)
             stored, changed = edits.edited(job_queries.stored_arguments(conn, id) or "", changes)
             if definition := self._definitions.get(before.name):
@@ -137,7 +137,7 @@ class Jobs(Operations):
             else:
                 _refuse_unknown_arguments(conn, before.name, changed)
             try:
-                new_id = reruns.rerun(conn, id, stored, options, actor)
+                new_id = job_actions.rerun(conn, id, stored, options, actor)
             except Refused as why:
                 raise Refused(f"cannot rerun job {id}: {why}") from None
             # The log names the arguments, and leaves out their values, which may be secret.
@@ -173,7 +173,7 @@ class Jobs(Operations):
         who, result = actor or current_actor(), BulkResult(0, 0, None)
         entry: int | None = None  # All batches share one entry of the action log.
 
-        def still_matches(target: job_actions.Target, phase: str) -> bool:
+        def still_matches(target: job_actions.LockedJob, phase: str) -> bool:
             # A job that has started since was not running then. This very action may have reset it, or freed its queue.
             is_new = phase in HELD and (target.locked_at or 0) > now and READY not in phases
             return state_of(target.phase) == state_of(phase) and not is_new
@@ -219,7 +219,7 @@ class Jobs(Operations):
         return result
 
 
-def _lock_as_shown(conn: Connection, shown: Any) -> list[job_actions.Target]:
+def _lock_as_shown(conn: Connection, shown: Any) -> list[job_actions.LockedJob]:
     id = getattr(shown, "id", shown)
     if not (targets := job_actions.lock(conn, [id])):
         raise NotFound(f"there is no job {id}: it has just been deleted")
@@ -237,7 +237,7 @@ def _refuse_unknown_arguments(conn: Connection, name: str, given: list[str]) -> 
         refuse_unknown(f"argument of {name}", given, accepted)
 
 
-def _not_needed(conn: Connection, targets: list[job_actions.Target]) -> list[job_actions.Target]:
+def _not_needed(conn: Connection, targets: list[job_actions.LockedJob]) -> list[job_actions.LockedJob]:
     """Leaves out the jobs that hold an ordered queue, and those of a batch whose `then` has not finished."""
     in_use = batch_rows.in_use(conn, {target.batch_id for target in targets if target.batch_id})
     return [target for target in targets if target.slot is None and target.batch_id not in in_use]

@@ -7,7 +7,7 @@ from typing import Any
 
 from workhorse.core import action_log, job_queries
 from workhorse.db.connection import Connection
-from workhorse.history import activity, deploys, made_past, timeline
+from workhorse.history import activity, deploys, summaries, timeline
 from workhorse.history import outages as outage_rows
 from workhorse.history.deploys import add_past as add_past_deploy
 from workhorse.history.records import KEPT_FOR, Deploy, Outage, Run, Timeline
@@ -76,7 +76,7 @@ class Reports(Operations):
         outages: Sequence[Outage] = (),
     ) -> None:
         """Adds history that no worker wrote, for a demo or a test. An attempt has the fields of `PastAttempt`."""
-        past = [made_past.PastAttempt(*one) for one in attempts]
+        past = [summaries.PastAttempt(*one) for one in attempts]
 
         def write(conn: Connection) -> None:
             for deploy in deploys:
@@ -84,7 +84,7 @@ class Reports(Operations):
             for outage in outages:
                 outage_rows.add(conn, to_micros(outage.start), to_micros(outage.end) if outage.end else rows.now(conn))
             past_runs.add(conn, runs)
-            made_past.add_attempts(conn, past, secrets.randbits(62))
+            summaries.add_attempts(conn, past, secrets.randbits(62))
 
         self._store.write(write)
 

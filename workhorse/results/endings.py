@@ -1,4 +1,4 @@
-"""Whether jobs have ended, and how. Those who wait for a result read this; a worker does nothing for them."""
+"""Whether jobs have ended, and how. Callers of `wait` poll with these queries, so waiting costs a worker nothing."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

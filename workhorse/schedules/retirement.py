@@ -38,8 +38,8 @@ def note_removed(conn: Connection, ours: Application, declared: Collection[str])
     now, owners = rows.now(conn), {digest: _decoded(text) for digest, text in conn.execute(select(applications))}
     stored = conn.execute(select(row.name, row.declared_by, row.declared_at, row.undeclared_at)).all() if owners else []
     # A command's name goes with its schedule, so its absence does not point to another application.
-    nearly_ours = {digest: owner for digest, owner in owners.items() if owner and ours.succeeds(owner, removed=1)}
-    surely_ours = {digest for digest, owner in nearly_ours.items() if ours.succeeds(owner)}
+    nearly_ours = {digest: owner for digest, owner in owners.items() if owner and ours.is_release_of(owner, removed=1)}
+    surely_ours = {digest for digest, owner in nearly_ours.items() if ours.is_release_of(owner)}
     removed = {
         key
         for key, digest, declared_at, undeclared_at in stored

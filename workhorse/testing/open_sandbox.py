@@ -23,9 +23,9 @@ from workhorse.results import endings, result_rows
 from workhorse.results.waiting import Wait
 from workhorse.tables.store import Store
 from workhorse.testing.attempts import Performer
-from workhorse.testing.borrowed_store import BorrowedStore
 from workhorse.testing.other_sessions import Follower, InOtherSession
 from workhorse.testing.runs import MOST_ATTEMPTS, Runs
+from workhorse.testing.stores import BorrowedStore
 from workhorse.transactions import session_factories
 from workhorse.transactions.destinations import Destination
 from workhorse.worker.worker import Worker

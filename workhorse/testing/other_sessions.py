@@ -24,7 +24,7 @@ class _Entry(NamedTuple):
 
 
 class _Trial(Exception):
-    """It rolls back an insert that was made only for its receipts."""
+    """Raised to roll back an insert that was made only to learn what the enqueue would return."""
 
 
 class Follower:

@@ -15,11 +15,10 @@ from workhorse.model.filters import JobFilter
 from workhorse.model.records import Job
 from workhorse.model.text import checked_number
 from workhorse.model.times import Duration, optional_seconds
-from workhorse.testing.borrowed_store import BorrowedStore
 from workhorse.testing.clock import on_the_tests_clock
-from workhorse.testing.fresh_store import fresh_store
 from workhorse.testing.open_sandbox import OpenSandbox
 from workhorse.testing.runs import MOST_ATTEMPTS
+from workhorse.testing.stores import BorrowedStore, fresh_store
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection

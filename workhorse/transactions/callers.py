@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import sqlalchemy
-from sqlalchemy import select
+from sqlalchemy import event, select
 from sqlalchemy.util import await_only
 
 from workhorse.db.connection import Connection
@@ -13,7 +13,6 @@ from workhorse.model.errors import InvalidInput
 from workhorse.tables import check
 from workhorse.tables.schema import meta
 from workhorse.tables.store import Store
-from workhorse.transactions import nested_callers
 from workhorse.transactions.threads import OwnThread
 
 T = TypeVar("T")
@@ -34,7 +33,7 @@ def borrow(store: Store, session: Any) -> tuple[Connection, Store | None]:
     elif not store.is_checked:
         _aside(conn, lambda: store.check(create=True))
     if store.sql.single_writer and connection.in_nested_transaction():
-        nested_callers.keep_savepoints_open(connection)
+        keep_savepoints_open(connection)
     if outside and connection.dialect.is_async:
         outside = cast(Store, _StoreAside(store))
     return conn, outside
@@ -75,3 +74,38 @@ def _connection_of(session: Any, store: Store) -> sqlalchemy.Connection:
     # A session with only `binds=` has no default connection.
     binds = [bind for bind in private_names.binds_of(session).values() if store.is_at(bind.engine.url)]
     return session.connection(bind_arguments={"bind": binds[0]} if binds else None)  # type: ignore[no-any-return]
+
+
+_LATER_SAVEPOINTS = "workhorse_later_savepoints"
+
+
+def keep_savepoints_open(connection: sqlalchemy.Connection) -> None:
+    """Keeps the savepoints that are open now from being released until the transaction ends.
+
+    Python's sqlite3 sends no BEGIN before a SAVEPOINT. Under `begin_nested()` the savepoint then is the transaction,
+    and its RELEASE would commit the job. One that is never released does no harm: the caller's commit ends it.
+    """
+    if connection.dialect.detect_autocommit_setting(connection.connection.dbapi_connection):  # type: ignore[arg-type]
+        return  # The application sends its own BEGIN, or wants none.
+    state = vars(connection)
+    if _LATER_SAVEPOINTS not in state:
+        event.listen(connection, "before_cursor_execute", _skip_release, retval=True)
+        event.listen(connection, "commit", _on_end)
+        event.listen(connection, "rollback", _on_end)
+    if state.get(_LATER_SAVEPOINTS) is None:
+        state[_LATER_SAVEPOINTS] = set()
+
+
+def _skip_release(
+    connection: sqlalchemy.Connection, _cursor: object, sql: str, values: Any, *_: object
+) -> tuple[str, Any]:
+    later = vars(connection)[_LATER_SAVEPOINTS]
+    if later is not None and sql.startswith("SAVEPOINT "):
+        later.add(f"RELEASE {sql}")
+    elif later is not None and sql.startswith("RELEASE SAVEPOINT ") and sql not in later:
+        return f"-- {sql}", values
+    return sql, values
+
+
+def _on_end(connection: sqlalchemy.Connection) -> None:
+    vars(connection)[_LATER_SAVEPOINTS] = None

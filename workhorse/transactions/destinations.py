@@ -93,7 +93,7 @@ class SharedTransaction(Destination):
 
     def undo_block(self, take_back: Callable[[Connection], None]) -> None:
         """`take_back` deletes what the block has written, for a transaction that may yet commit."""
-        with contextlib.suppress(exc.SQLAlchemyError, WorkhorseError):  # It is broken then, and can commit nothing.
+        with contextlib.suppress(exc.SQLAlchemyError, WorkhorseError):  # A broken transaction commits nothing anyway.
             self.write(take_back)
 
 
@@ -209,7 +209,7 @@ class InSession(BorrowedTransaction):
 
 
 class OwnTransaction(InSession):
-    """It is on one of the application's connections, since Workhorse's own may not stay idle in a transaction."""
+    """A batch's own transaction. It uses the application's pool, since ours may not idle in a transaction."""
 
     commits_with_block = True
 
@@ -233,7 +233,7 @@ class OwnTransaction(InSession):
             self.session.close()
 
     def undo_block(self, take_back: Callable[[Connection], None]) -> None:
-        with contextlib.suppress(exc.SQLAlchemyError):  # The block's own error is the one to tell.
+        with contextlib.suppress(exc.SQLAlchemyError):  # It must not hide the error that ended the block.
             self.session.close()
 
     @contextlib.contextmanager

@@ -12,7 +12,7 @@ from typing import Any
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.errors import InvalidInput
 
-# A single statement that starts with one of these commits nothing. Most are such, and they cost one match.
+# A single statement that starts with one of these commits nothing. Most statements do, so they cost one match.
 _HARMLESS = ("SELECT", "INSERT", "UPDATE", "DELETE", "WITH", "REPLACE", "MERGE", "SAVEPOINT", "RELEASE", "ROLLBACK")
 # The semicolons in the body of a trigger or a function end no statement that runs now.
 _HAS_BODY = re.compile(r"\s*CREATE\b.*\bBEGIN\b", re.I | re.S)

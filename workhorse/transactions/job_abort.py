@@ -1,16 +1,54 @@
-"""Ends a job's transaction from another thread, whatever the job's own thread is doing."""
+"""Who may still use a job's connection, and how another thread ends its transaction."""
 
 import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from workhorse.db.database import PATIENCE, Database
-from workhorse.model.errors import DatabaseError
-from workhorse.transactions.job_cursor import JobCursor
-from workhorse.transactions.job_gate import Gate
+from workhorse.model.errors import ClaimLost, DatabaseError
+
+
+class Gate:
+    """Keeps out the tasks and threads that outlive the job, once what they have begun is done.
+
+    After an abort it keeps out everybody.
+    """
+
+    def __init__(self, refuse_if_left_behind: Callable[[], None]) -> None:
+        self._refuse_if_left_behind = refuse_if_left_behind
+        self._counting = threading.Lock()
+        self._inside = 0
+        self._is_shut = False
+        self.is_aborted = False
+
+    def refuse_if_aborted(self) -> None:
+        if self.is_aborted:
+            raise ClaimLost("the job was taken from this worker while it ran; its transaction was rolled back")
+
+    def __enter__(self) -> None:
+        with self._counting:
+            self.refuse_if_aborted()
+            if self._is_shut or not self._inside:
+                self._refuse_if_left_behind()
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._counting:
+            self._inside -= 1
+
+    def shut(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Waits until nobody is inside, and calls `meanwhile` during the wait."""
+        while True:
+            with self._counting:
+                self._is_shut = not self._inside
+            if self._is_shut:
+                return
+            meanwhile()
+            time.sleep(0.001)
+
 
 log = logging.getLogger("workhorse.worker")
 
@@ -29,9 +67,7 @@ def interrupt(database: Database, raw: Any) -> None:
 class Abort:
     """Works in a thread of its own, since the server or the job's statement may be slow to answer."""
 
-    def __init__(
-        self, database: Database, raw: Any, gate: Gate, cursors: Iterable[JobCursor], mark: str | None
-    ) -> None:
+    def __init__(self, database: Database, raw: Any, gate: Gate, cursors: Iterable[Any], mark: str | None) -> None:
         self._database, self._raw, self._gate, self._cursors, self._mark = database, raw, gate, cursors, mark
         self._can_cut = database.sql.can_end_sessions
         database.sql.cut(raw)

@@ -6,8 +6,9 @@ So no `commit()` in a job, at any level, can end its transaction early.
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar, cast
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, Protocol, Self, TypeVar, cast
 
 from sqlalchemy import Connection
 
@@ -17,9 +18,7 @@ from workhorse.host import private_names
 from workhorse.model.errors import InvalidInput
 from workhorse.transactions.acquire import acquire
 from workhorse.transactions.early_commits import EarlyCommits, starts_with
-from workhorse.transactions.job_abort import Abort, interrupt
-from workhorse.transactions.job_cursor import JobCursor
-from workhorse.transactions.job_gate import Gate
+from workhorse.transactions.job_abort import Abort, Gate, interrupt
 
 T = TypeVar("T")
 
@@ -126,7 +125,7 @@ class JobConnection:
         for cursor in list(self._cursors or ()):
             self._waiting.blocking(cursor.detach, self._cut)
 
-    def run(self, cursor: JobCursor, statement: Any, send: Callable[[Any], T]) -> T | None:
+    def run(self, cursor: "JobCursor", statement: Any, send: Callable[[Any], T]) -> T | None:
         """Sends one of the job's statements, by calling `send` with its labelled form."""
         sql, text = self._sql, statement.decode(errors="replace") if isinstance(statement, bytes) else str(statement)
         is_suspect = self._early_commits.screen(text)
@@ -200,7 +199,7 @@ class JobConnection:
 
     # --- SQLAlchemy calls these, as it would on the driver's connection.
 
-    def cursor(self, *args: Any, **kwargs: Any) -> JobCursor:
+    def cursor(self, *args: Any, **kwargs: Any) -> "JobCursor":
         return JobCursor(self._raw.cursor(*args, **kwargs), self, is_special=bool(args or kwargs))
 
     def commit(self) -> None:
@@ -258,3 +257,65 @@ class _Connection(Connection):
         if level and (stand_in.has_begun or level.upper() == "AUTOCOMMIT"):
             raise InvalidInput(f"a change to {level} would commit the job's transaction early: use transaction=False")
         return super().execution_options(**options)
+
+
+_OTHER_SENDERS = ("callfunc", "callproc", "copy", "copy_expert", "copy_from", "executescript", "stream")
+
+
+class JobCursor:
+    """A cursor of a job's connection. It lets the connection see each statement first."""
+
+    _rest: Iterator[Any] | None = None  # Once the result has been read into memory, the rows come from here.
+
+    def __init__(self, cursor: Any, connection: JobConnection, *, is_special: bool) -> None:
+        """A cursor `is_special` if it is not of the driver's default kind, which is how a result is streamed."""
+        vars(self).update(_cursor=cursor, _connection=connection, is_special=is_special)
+
+    def execute(self, statement: Any, *args: Any, **kwargs: Any) -> Any:
+        result = self._connection.run(self, statement, lambda labelled: self._cursor.execute(labelled, *args, **kwargs))
+        vars(self)["_rest"] = None
+        return result
+
+    def executemany(self, statement: Any, *args: Any, **kwargs: Any) -> Any:
+        # It gets no label: the MySQL drivers join the rows into one INSERT only if it has no comment.
+        return self._connection.run(self, statement, lambda _: self._cursor.executemany(statement, *args, **kwargs))
+
+    def detach(self) -> None:
+        """Reads the rest of the result into memory, so that another statement can be sent."""
+        if self._rest is None:
+            vars(self)["_rest"] = iter(self._cursor.fetchall())
+
+    def fetchone(self) -> Any:
+        with self._connection.gate:
+            return self._cursor.fetchone() if self._rest is None else next(self._rest, None)
+
+    def fetchmany(self, size: int | None = None) -> Any:
+        size = self._cursor.arraysize if size is None else size
+        with self._connection.gate:
+            return self._cursor.fetchmany(size) if self._rest is None else list(islice(self._rest, size))
+
+    def fetchall(self) -> Any:
+        with self._connection.gate:
+            return self._cursor.fetchall() if self._rest is None else list(self._rest)
+
+    def close(self) -> None:
+        vars(self)["_rest"] = iter(())
+        with contextlib.suppress(Exception):  # On a broken connection, the next statement will say so.
+            self._cursor.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OTHER_SENDERS:
+            self._connection.allow_unseen_statements(name)
+        return getattr(self._cursor, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._cursor, name, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.fetchone, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

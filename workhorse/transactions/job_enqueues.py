@@ -1,8 +1,10 @@
 """The jobs and batches that a job enqueues. They commit with its success.
 
-What names the job's session as `session=` also goes with that session's rollback. Anything else belongs to
-the job, and is written again after a rollback. On SQLite jobs wait for the job's first write, or its end,
-except one that takes a unique or debounce key: only the write lock can keep a twin out.
+An enqueue that names the job's session as `session=` is undone by that session's rollback. Any other is written
+again after a rollback.
+
+On SQLite a write locks out all other writers, so enqueues are held in memory until the job's first write or its end.
+One with a unique or debounce key is written at once, since only the write lock can keep a twin out.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,7 +1,12 @@
-"""The transaction behind `current_job().session`: it commits with the job's success, or not at all."""
+"""The transaction behind `current_job().session`: it commits with the job's success, or not at all.
+
+`InJob` makes it the destination of what the job enqueues.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from threading import Lock
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from sqlalchemy import Engine
 from sqlalchemy.exc import InvalidRequestError
@@ -15,6 +20,7 @@ from workhorse.model.attempts import Claim
 from workhorse.model.errors import ClaimLost
 from workhorse.model.records import Enqueued
 from workhorse.results import result_rows
+from workhorse.transactions.destinations import Destination, SharedTransaction
 from workhorse.transactions.job_connection import JobConnection, Waiting
 from workhorse.transactions.job_enqueues import JobEnqueues
 from workhorse.transactions.session_factories import new_session
@@ -151,3 +157,49 @@ class JobTransaction(Transaction):
             stand_in.connection.close()
             stand_in.ended()
             del stand_in.connection  # They refer to each other, which would leave them to the cycle collector.
+
+
+T = TypeVar("T")
+
+
+class RunningJob(Protocol):
+    def own_transaction(self) -> AbstractContextManager[Transaction]: ...
+
+    def holding(self, lock: Lock) -> AbstractContextManager[object]: ...
+
+
+class InJob(SharedTransaction):
+    """What is written here outlives a rollback of the job's session, unless that was given as `session=`."""
+
+    def __init__(self, job: RunningJob, instead_of: Destination) -> None:
+        super().__init__(instead_of.store, instead_of.announce)
+        self._job, self.session = job, instead_of.session
+        self._in_session = self.session is not None
+
+    def _transaction(self) -> AbstractContextManager[JobTransaction]:
+        return cast(AbstractContextManager[JobTransaction], self._job.own_transaction())
+
+    def insert(self, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]:
+        with self._transaction() as transaction:
+            return transaction.enqueue(new, argument_list, in_session=self._in_session)
+
+    def insert_batch(self, insert: Callable[[Connection, int | None], int]) -> None:
+        with self._transaction() as transaction:
+            transaction.enqueues(self._in_session).add_batch(insert, goes_with_rollback=self._in_session)
+
+    def write(self, work: Callable[[Connection], T]) -> T:
+        with self._transaction() as transaction:
+            return transaction.enqueues(self._in_session).add_change(work, goes_with_rollback=self._in_session)
+
+    def read(self, work: Callable[[Connection], T]) -> T:
+        with self._transaction() as transaction:
+            return work(transaction.enqueues(self._in_session).conn)
+
+    def is_same_as(self, other: SharedTransaction) -> bool:
+        return isinstance(other, InJob) and other._job is self._job
+
+    def holding(self, lock: Lock) -> AbstractContextManager[object]:
+        return self._job.holding(lock)
+
+    async def call_async(self, function: Callable[[], T]) -> T:
+        return function()  # A job's own connection lets the loop go on while it waits.

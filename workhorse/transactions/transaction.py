@@ -27,7 +27,7 @@ class Transaction(ABC):
 
     @property
     def takes_enqueues(self) -> bool:
-        """Whether `InJob` can write in it."""
+        """Whether the jobs that the running job enqueues can be written in it."""
         return False
 
     @property

@@ -9,7 +9,7 @@ from workhorse.core.liveness.worker_rows import Profile
 from workhorse.core.queues import queue_settings
 from workhorse.db.dialects.base import LOCK_WAIT
 from workhorse.history import recorder
-from workhorse.history.checksums import code_of
+from workhorse.history.recorder import code_of
 from workhorse.model.settings import MAX_POOL_SIZE, WorkerSettings
 from workhorse.registry import Registry
 from workhorse.schedules import declared_schedules

@@ -26,10 +26,8 @@ from workhorse.model.text import MAX_NAME, counted, storable
 from workhorse.model.times import optional_seconds, seconds
 from workhorse.tables.store import Store
 from workhorse.transactions.destinations import Destination
-from workhorse.transactions.foreign import ForeignTransactions
-from workhorse.transactions.foreign_job import ForeignJobTransaction
-from workhorse.transactions.job_destination import InJob
-from workhorse.transactions.job_transaction import JobTransaction
+from workhorse.transactions.foreign import ForeignJobTransaction, ForeignTransactions
+from workhorse.transactions.job_transaction import InJob, JobTransaction
 from workhorse.transactions.plain_session import PlainSession
 from workhorse.transactions.transaction import Transaction
 

@@ -97,7 +97,7 @@ def _changes_of_owners(conn: Connection, ours: Application, declared: Collection
     """Returns the new owners of the rules that we join or leave. The last owner stays until its rule is dropped."""
     changes = {}
     for pattern, owners in _owners_by_pattern(conn).items():
-        wanted = ours.joining(owners) if pattern in declared else [one for one in owners if not ours.succeeds(one)]
+        wanted = ours.joining(owners) if pattern in declared else [one for one in owners if not ours.is_release_of(one)]
         if wanted and set(wanted) != set(owners):
             changes[pattern] = wanted
     return changes

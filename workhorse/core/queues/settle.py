@@ -30,7 +30,7 @@ from workhorse.db.dialects.base import Dialect
 from workhorse.limits import budgets
 from workhorse.limits.rates import Limit
 from workhorse.model.attempts import Claim
-from workhorse.model.queues import MOST_READY, Place, QueueRule, QueueSettings, holders, next_in_line
+from workhorse.model.queues import MOST_READY, JobInLine, QueueRule, QueueSettings, holders, next_in_line
 from workhorse.model.states import HELD, PARKED, READY, WAITING
 from workhorse.model.times import SECOND
 from workhorse.tables.schema import (
@@ -154,11 +154,11 @@ class Settler:
         `awake` are those of the queues whose rate's timer has run out.
         """
         locked = self._lock(conn, queues)
-        settled, changes = Settled(set(queues).difference(locked)), defaultdict[str, list[Place]](list)
+        settled, changes = Settled(set(queues).difference(locked)), defaultdict[str, list[JobInLine]](list)
         fronts = self._read_fronts(conn, locked)
         limits = self._rate_limits(locked) if self._watches_starts else {}
         spending = budgets.load(conn, limits, fronts) if limits else {}
-        ready: list[Place] = []
+        ready: list[JobInLine] = []
         for queue in sorted({*fronts, *spending}):
             ready += self._plan(queue, fronts[queue], changes, spending.get(queue))
         self._apply(conn, changes, settled)
@@ -198,20 +198,24 @@ class Settler:
             self._watches_starts = self._settings.any_settled_after_starts
         return [queue for queue, id in ids.items() if id in versions]
 
-    def _read_fronts(self, conn: Connection, queues: Sequence[str]) -> dict[str, dict[int, Place]]:
-        fronts: dict[str, dict[int, Place]] = defaultdict(dict)
+    def _read_fronts(self, conn: Connection, queues: Sequence[str]) -> dict[str, dict[int, JobInLine]]:
+        fronts: dict[str, dict[int, JobInLine]] = defaultdict(dict)
         for batch in batches(queues, _QUEUES_PER_READ):
             values: dict[str, Any] = {"queues": batch}
             for n, queue in enumerate(batch):
                 values[f"queue_{n}"] = queue
                 values[f"most_{n}"] = min(self._settings.rule(queue).concurrency, MOST_READY)
-            for place in map(Place._make, conn.rows((_front, len(batch)), **values)):
+            for place in map(JobInLine._make, conn.rows((_front, len(batch)), **values)):
                 fronts[place.queue][place.id] = place
         return fronts
 
     def _plan(
-        self, queue: str, front: dict[int, Place], changes: dict[str, list[Place]], budget: budgets.Budget | None
-    ) -> list[Place]:
+        self,
+        queue: str,
+        front: dict[int, JobInLine],
+        changes: dict[str, list[JobInLine]],
+        budget: budgets.Budget | None,
+    ) -> list[JobInLine]:
         """Adds to `changes`, and returns the jobs that are to be ready."""
         places, rule = list(front.values()), self._settings.rule(queue)
         holding = {place.id for place in holders(rule, places)}
@@ -229,8 +233,8 @@ class Settler:
                 changes["kept" if place.id in holding else kind_of_slot].append(place)
         return line
 
-    def _apply(self, conn: Connection, changes: dict[str, list[Place]], settled: Settled) -> None:
-        locked: list[Place] = []
+    def _apply(self, conn: Connection, changes: dict[str, list[JobInLine]], settled: Settled) -> None:
+        locked: list[JobInLine] = []
         shared = [one for places in changes.values() for one in places if one.is_shared and one.phase in WAITING]
         for batch in batches([*changes.get("park", ()), *shared]):
             # A ready job that cannot be locked is being claimed. Whether it starts is not known yet.

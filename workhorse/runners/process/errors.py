@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from workhorse.model.text import storable
-from workhorse.model.tracebacks import Place, outline, places_of
+from workhorse.model.tracebacks import FrameOutline, outline, places_of
 
 _MOST_FRAMES = 200
 _MOST_ERRORS = 100
@@ -52,7 +52,7 @@ def rebuild(parts: dict[str, Any]) -> BaseException:
     for name in ("context", "cause"):
         for other in parts[name]:
             object.__setattr__(error, f"__{name}__", rebuild(other))  # Its class may be frozen.
-    return error.with_traceback(outline([Place(*place) for place in parts["frames"]]))
+    return error.with_traceback(outline([FrameOutline(*place) for place in parts["frames"]]))
 
 
 def _group(parts: dict[str, Any]) -> Any:

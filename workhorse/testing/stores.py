@@ -1,12 +1,15 @@
-"""The store inside a test's own transaction. Each transaction of Workhorse's or of a job's becomes a savepoint."""
+"""Where a sandbox keeps its jobs: in a new SQLite file, or inside the test's own transaction."""
 
 import asyncio
 import contextlib
 import contextvars
 import functools
 import itertools
+import sqlite3
+import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 
 import sqlalchemy
@@ -21,6 +24,24 @@ from workhorse.model.errors import InvalidInput, SchemaError
 from workhorse.tables import check, plan
 from workhorse.tables.store import Store
 
+
+@contextlib.contextmanager
+def fresh_store() -> Iterator[Store]:
+    with tempfile.TemporaryDirectory(prefix="workhorse-sandbox-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "jobs.db")
+        path.write_bytes(_empty_database())
+        with contextlib.closing(Store(URL.create("sqlite", database=str(path)))) as store:
+            store.is_checked = True
+            yield store
+
+
+@functools.cache
+def _empty_database() -> bytes:
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        database.executescript(plan.script(Store("sqlite:///never-opened.db").sql, None))
+        return database.serialize()
+
+
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
@@ -28,6 +49,8 @@ _names = (f"workhorse_sandbox_{number}" for number in itertools.count())
 
 
 class BorrowedStore(Store):
+    """It works on the test's connection. Each transaction of Workhorse's or of a job's becomes a savepoint."""
+
     def __init__(self, connection: sqlalchemy.Connection) -> None:
         url = connection.engine.url
         # Only the dialect reads this URL, and it would refuse a database in memory.
@@ -81,14 +104,14 @@ class BorrowedStore(Store):
         return url == self.connection.engine.url or super().is_at(url)
 
     def distrust_connections(self) -> None:
-        """There is only the test's."""
+        """Does nothing: the only connection is the test's, which must not be replaced."""
 
     def after_fork_in_child(self) -> None:
         self._start_afresh()
 
 
 def _keep_to_plain_statements(sql: Dialect) -> None:
-    """Turns off all by which a dialect would begin, name, commit or cut the connection itself."""
+    """Keeps the dialect from beginning, naming, committing or cutting the connection, which belongs to the test."""
     answers = {"was_closed": False, "holds_write_lock": sql.single_writer, "mark_transaction": None, "has_lasted": True}
     for name in ("mark_session", "unmark_session", "cut", "socket_of", "after_write", "unfitness", *answers):
         setattr(sql, name, functools.partial(lambda answer, *_: answer, answers.get(name)))
