@@ -141,12 +141,20 @@ class _Run:
 
     def _deploy_until(self, stop, dice):
         """Workers that come and go are no fault. Nor is a killed supervisor, whose workers finish their jobs."""
-        pause = 1
-        while not stop.wait(pause):
+        while True:
+            before = self._pids()
             dice.choice(self._members).soft_restart()
             # The other slots serve all that these two do, so nothing is unserved meanwhile.
             self._members[dice.choice([crew.IGNORANT_SLOT, crew.CHOOSY_SLOT])].replace(workers_too=False)
-            pause = _DEPLOY_EVERY
+            self._await_a_newcomer(before)
+            if stop.wait(_DEPLOY_EVERY):
+                return
+
+    def _await_a_newcomer(self, known):
+        wait_until(lambda: any(map(self.record.has_worked, self._pids() - known)), PATIENCE, "a new worker's first job")
+
+    def _pids(self):
+        return {pid for member in self._members for pid in member.pids()}
 
     @contextlib.contextmanager
     def asking(self):
