@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
-from workhorse.batches.records import Batch
+from workhorse.batches.records import Batch, batch_label, batch_progress
 from workhorse.core import job_queries
 from workhorse.model.filters import JobFilter
 from workhorse.model.records import Job
 from workhorse.model.states import EXPIRED, FAILED
 from workhorse.model.text import counted
-from workhorse.model.words import batch_label, batch_progress
 from workhorse.problems.kinds import Problem
 from workhorse.problems.queues import DEPTH_CAP
 from workhorse.problems.remedies import command, command_for

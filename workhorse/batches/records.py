@@ -40,3 +40,14 @@ class Batch(msgspec.Struct, frozen=True):
     @property
     def total(self) -> int:
         return self.ended + self.unfinished
+
+
+def batch_label(batch: Batch) -> str:
+    return f"batch {batch.id}" + (f" ({batch.description})" if batch.description else "")
+
+
+def batch_progress(batch: Batch) -> str:
+    """Returns its counts in words: "7 of 10 succeeded, 1 failed, 2 unfinished"."""
+    others = {"failed": batch.failed, "cancelled": batch.cancelled, "unfinished": batch.unfinished}
+    rest = "".join(f", {count:,} {word}" for word, count in others.items() if count)
+    return f"{batch.succeeded:,} of {batch.total:,} succeeded{rest}"

@@ -49,7 +49,7 @@ def _as_json(batch: "Batch") -> object:
 @commands.add("show", "batches show 7")
 def show(ctx: Context, id: Id, as_json: AsJson = False) -> None:
     """Show a batch with its progress, and the job that follows it."""
-    from workhorse.model.words import batch_progress
+    from workhorse.batches.records import batch_progress
 
     batch = operator_app(ctx).batches.get(id)
     if as_json:
@@ -74,7 +74,7 @@ def show(ctx: Context, id: Id, as_json: AsJson = False) -> None:
 @commands.add("cancel", "batches cancel 7 --yes")
 def cancel(ctx: Context, id: Id, yes: Yes = False) -> None:
     """Cancel a batch's unfinished and failed members, and the job that follows it. Started ones are asked to stop."""
-    from workhorse.model.words import batch_label, batch_progress
+    from workhorse.batches.records import batch_label, batch_progress
 
     app = operator_app(ctx)
     batch = app.batches.get(id)

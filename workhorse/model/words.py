@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from workhorse.batches.records import Batch
 from workhorse.model.records import Job, Queue, Schedule, WorkerInfo
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, HELD, LATER
 from workhorse.model.times import brief
@@ -30,17 +29,6 @@ def job_word(job: Job, holder: WorkerInfo | None = None) -> str:
 def queue_word(queue: Queue) -> str:
     """Returns the queue's status, or "snoozed" for a pause that a job has made."""
     return "snoozed" if queue.status == "paused" and queue.pause and queue.pause.is_snooze else queue.status
-
-
-def batch_label(batch: Batch) -> str:
-    return f"batch {batch.id}" + (f" ({batch.description})" if batch.description else "")
-
-
-def batch_progress(batch: Batch) -> str:
-    """Returns its counts in words: "7 of 10 succeeded, 1 failed, 2 unfinished"."""
-    others = {"failed": batch.failed, "cancelled": batch.cancelled, "unfinished": batch.unfinished}
-    rest = "".join(f", {count:,} {word}" for word, count in others.items() if count)
-    return f"{batch.succeeded:,} of {batch.total:,} succeeded{rest}"
 
 
 def schedule_word(schedule: Schedule, now: datetime) -> str:

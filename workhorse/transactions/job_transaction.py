@@ -6,7 +6,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from threading import Lock
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from sqlalchemy import Engine
 from sqlalchemy.exc import InvalidRequestError
@@ -157,9 +157,6 @@ class JobTransaction(Transaction):
             stand_in.connection.close()
             stand_in.ended()
             del stand_in.connection  # They refer to each other, which would leave them to the cycle collector.
-
-
-T = TypeVar("T")
 
 
 class RunningJob(Protocol):

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
-from workhorse.batches.records import Batch
+from workhorse.batches.records import Batch, batch_label, batch_progress
 from workhorse.history.records import MISSED, Run
 from workhorse.model.errors import Refused
 from workhorse.model.records import WorkerInfo
 from workhorse.model.text import counted
-from workhorse.model.words import batch_label, batch_progress
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key
 from workhorse_tui.lines import Line, span

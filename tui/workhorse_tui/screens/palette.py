@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from workhorse.batches.records import batch_label
 from workhorse.model.errors import NotFound
 from workhorse.model.records import Queue, Schedule
-from workhorse.model.words import batch_label
 from workhorse_tui.actions.pausing import name_pause_key
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key, hint
