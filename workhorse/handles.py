@@ -33,7 +33,7 @@ MAX_FROM_ITERATOR = 250_000
 _WAYS_TO_ENQUEUE = ("options", "enqueue", "enqueue_many", "enqueue_async", "enqueue_many_async")
 _OTHER_METHODS = ("call", "wait", "wait_async")
 
-# The app's database may be named after its jobs are defined.
+# A handle gets a function and not the link itself, since the database may be named after the jobs are defined.
 Connect = Callable[[], Link]
 
 # It stands for a `batch=` that was not given: the job joins the batch whose block is around the call, if any.
@@ -112,7 +112,8 @@ class Enqueuer(Generic[P]):
         if block := around if self._batch is _AROUND else self._batch:
             return block.destination(destination, as_member=True), new
         if around and self._session is None and around.is_open_in(destination.store):
-            # It stays out of the batch, but not out of the block's transaction, for which it would wait on SQLite.
+            # With `batch=None` the job is no member, but it still commits with the block. On SQLite a commit of its
+            # own would wait for ever for the block's write lock.
             return around.destination(destination, as_member=False), new
         return destination, new
 
@@ -153,11 +154,11 @@ def hooked(hooks: Sequence[Callable[..., object]], new: NewJob, encoded: Sequenc
 class JobHandle(Enqueuer[P], Generic[P, R]):
     """Stands for the function: calling it just calls that, and it has the function's attributes.
 
-    A class stays itself and gains the ways to enqueue, since nothing else serves `pickle`, `super` and `type`.
-    A handle stands for it only where those names are taken, as when it is a job twice.
+    A job that is a class gets no handle, because `pickle`, `super` and `type` need the class itself. It gains
+    `enqueue` and the other methods instead, unless it has such names already, as when it is a job twice.
     """
 
-    passes_all_on = True  # `shape_of` reads this when one job wraps another.
+    passes_all_on = True  # It tells the reader of signatures that a call goes unchanged to the function.
 
     def __new__(cls, connect: Connect, definition: JobDefinition) -> Any:
         handle, target = super().__new__(cls), definition.target
@@ -215,7 +216,7 @@ class JobHandle(Enqueuer[P], Generic[P, R]):
     def _decoded(self, stored: str | None) -> Any:
         return None if stored is None else self._definition.decode_result(stored)
 
-    if not TYPE_CHECKING:  # A type checker would take every misspelt method for an attribute.
+    if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt method.
 
         def __getattr__(self, name):
             target = object.__getattribute__(self, "_definition").target

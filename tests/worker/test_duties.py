@@ -14,7 +14,7 @@ from workhorse.worker import duties
 
 
 def test_one_worker_leads_and_another_takes_over(app, monkeypatch):
-    for name in ("_ELECT_EVERY", "_TIDY_EVERY", "_FOLLOWER_LOOKS_EVERY"):
+    for name in ("_ELECT_EVERY", "_TIDY_EVERY", "_CHECK_LEAD_EVERY"):
         monkeypatch.setattr(duties, name, 0.02)
     sweepers, lease = [], select(schema.meta.c.holder).where(schema.meta.c.name == "tidying_lease")
     monkeypatch.setattr(Sweep, "nudge_forgotten", lambda self: sweepers.append(threading.current_thread()))

@@ -1,1 +1,4 @@
-"""What every job goes through, from its enqueue to its outcome. Start with exchange.py."""
+"""What every job goes through, from its enqueue to its outcome. Start with exchange.py.
+
+docs/architecture.md follows a job through these files, and its glossary has the words that they use.
+"""

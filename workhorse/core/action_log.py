@@ -26,6 +26,7 @@ def amend(conn: Connection, id: int, detail: str) -> None:
 
 
 def has(conn: Connection, id: int, actor: str) -> bool:
+    """The actor is compared too, since SQLite may give the id of an entry that was rolled back to another."""
     return conn.scalar(select(actions.c.id).where(actions.c.id == id, actions.c.actor == actor)) is not None
 
 
@@ -36,7 +37,7 @@ def latest(conn: Connection, limit: int, before_id: int | None) -> list[Action]:
 
 
 def prune(conn: Connection, age: float) -> int:
-    """Delete a batch of the entries that are older than `age` seconds, and return how many it had."""
+    """Deletes up to BATCH entries that are older than `age` seconds, and returns how many it found."""
     limit = rows.now(conn) - round(age * SECOND)
     # The ids follow the time, so this needs no index and reads no more than it may delete.
     first = conn.execute(select(actions.c.id, actions.c.acted_at).order_by(actions.c.id).limit(BATCH))

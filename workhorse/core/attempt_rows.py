@@ -35,7 +35,7 @@ def _update(sql: Dialect, columns: tuple[str, ...]) -> Any:
     this = update(attempts).where(entry.job_id == number("of_job"), entry.claim == number("of_claim"))
     if "outcome" in columns:
         return this.values(**values, finished_at=sql.now)
-    # A late word from a running job must not overwrite its last one.
+    # Notes of a running attempt can arrive after its ending was written, and must not overwrite the final ones.
     return this.where(entry.outcome.is_(None)).values(values)
 
 
@@ -50,9 +50,10 @@ def _lock_held(sql: Dialect) -> Any:
 
 
 def write_notes(conn: Connection, notes: dict[Claim, Notes]) -> None:
-    """Writes the news of attempts that are under way.
+    """Writes the progress and logs of attempts that are under way.
 
-    It passes over a job that is locked, since that is all but ending, and waiting could deadlock with the exchange.
+    It skips a job whose row another transaction has locked. That job is most likely ending, which writes its notes
+    too, and waiting for the lock could deadlock with the exchange.
     """
     ids = sorted({claim.id for claim in notes})
     held = {(id, claim) for part in batches(ids) for id, claim in conn.rows(_lock_held, ids=part)}
@@ -88,7 +89,7 @@ def write_endings(conn: Connection, outcomes: Iterable[Outcome]) -> None:
 
     An outcome without notes, as that of a lost worker's job, leaves the notes that are stored. A snooze leaves nothing.
     """
-    for (state, columns), alike in groupby(sorted(outcomes, key=_shape), _shape):
+    for (state, columns), alike in groupby(sorted(outcomes, key=_state_and_columns), _state_and_columns):
         if state == SNOOZED:
             for outcome in alike:
                 forget(conn, outcome.claim)
@@ -96,7 +97,7 @@ def write_endings(conn: Connection, outcomes: Iterable[Outcome]) -> None:
             _write_alike(conn, state, columns, [_row(outcome) for outcome in alike])
 
 
-def _shape(outcome: Outcome) -> tuple[str, tuple[str, ...]]:
+def _state_and_columns(outcome: Outcome) -> tuple[str, tuple[str, ...]]:
     return outcome.state, (_NOTES if outcome.notes else ()) + (_FAILURE if outcome.failure else ())
 
 

@@ -1,4 +1,4 @@
-"""Takes ready jobs for one worker. core/turns.py says whose turn it is, from what survey.py has found."""
+"""Takes ready jobs for one worker. turns.py says whose turn it is, from what survey.py has found."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import starmap
@@ -26,20 +26,22 @@ class Room(msgspec.Struct, frozen=True):
 
     count: int
     kept: frozenset[str] = frozenset()  # One more job for each of these names, which have slots of their own.
-    only: frozenset[str] | None = None  # If it is given, no other names.
+    only: frozenset[str] | None = None  # If it is given, only jobs of these names may be claimed.
 
 
-class Shape(NamedTuple):
-    """All that the SQL of a claim depends on."""
+class Variant(NamedTuple):
+    """All that the text of a claim's statement depends on. Each variant is built once, and then reused."""
 
-    source: str  # "ids", "name" or "queue"
-    lane_lists: int
+    source: str  # It takes the jobs with given "ids", or the next of the lane of a "name" or of a "queue".
+    lane_lists: int  # How many lists it takes to name the lanes that the worker can run; see `survey.in_own_lanes`.
     has_commands: bool
     yields_to_upkeep: bool  # It takes nothing if a more urgent job may wait to become ready, or a name may be paused.
     yields_to_ready: bool  # It takes nothing while a more urgent job is ready.
 
 
 class Claimer:
+    """Keeps one worker's picture of the ready jobs, and claims by it."""
+
     def __init__(
         self,
         worker_id: int,
@@ -62,20 +64,24 @@ class Claimer:
         self._begin(None)
 
     def restrict(self, only: frozenset[str] | None) -> None:
+        """Limits its claims to these job names, or with None lifts the limit."""
         if only is not self._only:
             self._begin(only)
 
     def _begin(self, only: frozenset[str] | None) -> None:
+        """Drops the picture of the ready jobs, since the names that it may claim have changed."""
         self._only = only
         self.surveyor = survey.Surveyor(
             (self._names if only is None else only) - self._paused, self._served, self._fits
         )
         self.turns = Turns()
         self.may_have_missed = True  # Whether ready jobs may remain for it once its turns have run out.
-        self._most_urgent_of_others = LAST_PRIORITY
-        self._commands: dict[str, int] = {}  # The first ready job of each.
-        self._firsts: set[int] = set()  # As in the last survey's findings.
-        self._passed_over: set[int] = set()  # The same, as of the last claim that tried all its turns.
+        self._most_urgent_of_others = LAST_PRIORITY  # The priority of the first ready job that it cannot run.
+        self._commands: dict[str, int] = {}  # The id of each command's first ready job, by name.
+        # `_firsts` are the jobs at which the last survey stopped looking. Once a claim has tried all its turns, they
+        # count as passed over. If the next survey still finds one ready, it is locked, and the survey looks further.
+        self._firsts: set[int] = set()
+        self._passed_over: set[int] = set()
 
     def leave_out(self, paused: frozenset[str], version: int) -> None:
         """Sets the job names that an operator or a snooze had paused, as of this version of the queues' settings."""
@@ -85,6 +91,7 @@ class Claimer:
             self._begin(self._only)
 
     def survey(self, conn: Connection) -> None:
+        """Reads which lanes have ready jobs, and brings the turns up to date."""
         self.is_woken = False
         found = self.surveyor.survey(conn, self._passed_over)
         self._firsts = found.firsts
@@ -120,8 +127,8 @@ class Claimer:
         ids = [self._commands.pop(name) for name in self._commands.keys() & names][:BATCH]
         return self._take(conn, *self.request(Turn(0, None, ids), len(ids), guarded=False)) if ids else []
 
-    def request(self, turn: Turn, count: int, *, guarded: bool) -> tuple[Shape, dict[str, Any]]:
-        """The shape and the parameters of the statement for one turn."""
+    def request(self, turn: Turn, count: int, *, guarded: bool) -> tuple[Variant, dict[str, Any]]:
+        """The variant and the parameters of the statement for one turn."""
         values = {**self._owner, "most": count, "level": turn.priority, "known_version": self._settings_version}
         lists = 0
         if turn.lane is None:
@@ -134,25 +141,25 @@ class Claimer:
                 lists = len(self.surveyor.lane_lists)
         # A more urgent job that only other workers can run must not hold this one up.
         yields_to_ready = guarded and turn.priority <= self._most_urgent_of_others
-        return Shape(source, lists, self._has_commands, guarded, yields_to_ready), values
+        return Variant(source, lists, self._has_commands, guarded, yields_to_ready), values
 
     def took(self, conn: Connection, turn: Turn, count: int, claims: Sequence[Claim]) -> None:
-        """Brings the turns up to date with what one of them gave."""
+        """Brings the turns up to date, after this one has asked for `count` jobs and got these claims."""
         if turn.lane:
             self.turns.took(turn.lane, claims[-1].id if len(claims) == count else None)
         elif 2 * len(claims) < len(turn.ids) and (ids := self.turns.listed_ids(BATCH)):
             # Another worker is ahead of us in these lanes. One read is cheaper than many claims that find nothing.
             self.turns.forget(set(ids).difference(one.id for one in survey.still_ready(conn, ids)))
 
-    def _take(self, conn: Connection, shape: Shape, values: dict[str, Any]) -> list[Claim]:
+    def _take(self, conn: Connection, variant: Variant, values: dict[str, Any]) -> list[Claim]:
         if conn.sql.claims_by == "returning":
-            return _in_order(conn.rows((take, shape), **values))
+            return _in_order(conn.rows((take, variant), **values))
         if conn.sql.claims_by == "locking":
-            rows = conn.rows((_lock_first, shape), **values)
+            rows = conn.rows((_lock_first, variant), **values)
         else:
-            rows = _read_then_lock(conn, shape, values)
+            rows = _read_then_lock(conn, variant, values)
         if claims := _in_order(rows):
-            conn.run((transitions.claim, shape.has_commands), ids=[one.id for one in claims], **self._owner)
+            conn.run((transitions.claim, variant.has_commands), ids=[one.id for one in claims], **self._owner)
         return claims
 
     def owned(self, conn: Connection) -> set[tuple[int, int]]:
@@ -165,7 +172,10 @@ class Claimer:
 
 
 def claim_columns(sql: Dialect, *, is_taken: bool = True) -> list[ColumnElement[Any]]:
-    """The columns of a `Claim`. A row that is read before it is taken has its counters raised here."""
+    """The columns of a `Claim`.
+
+    Without `is_taken`, the row is read before the claim's UPDATE, so its counters are raised here as that will do.
+    """
     claim, attempt = (job.claim, job.attempt) if is_taken else (job.claim + const(1), job.attempt + const(1))
     special = {"number": claim, "attempt": attempt, "waited": (sql.now - job.perform_at).label("waited")}
     special |= {name: as_stored(job[name]).label(name) for name in ("arguments", "meta")}
@@ -178,49 +188,51 @@ def _in_order(rows: Iterable[Any]) -> list[Claim]:
     return list(starmap(Claim, sorted(rows)))
 
 
-def take(sql: Dialect, shape: Shape, *conditions: ColumnElement[bool]) -> Any:
-    chosen = sql.among_rows(job.id, _candidates(sql, shape).where(*conditions).with_for_update(skip_locked=True))
-    return transitions.claim(sql, shape.has_commands, chosen).returning(*claim_columns(sql))
+def take(sql: Dialect, variant: Variant, *conditions: ColumnElement[bool]) -> Any:
+    chosen = sql.among_rows(job.id, _candidates(sql, variant).where(*conditions).with_for_update(skip_locked=True))
+    return transitions.claim(sql, variant.has_commands, chosen).returning(*claim_columns(sql))
 
 
-def _candidates(sql: Dialect, shape: Shape) -> Select[Any]:
-    rows = select(job.id).where(or_(job.deadline.is_(None), job.deadline + const(0) > sql.now), *_guards(sql, shape))
-    if shape.source == "ids":
+def _candidates(sql: Dialect, variant: Variant) -> Select[Any]:
+    # Adding 0 to the deadline keeps the planner off that column's index.
+    rows = select(job.id).where(or_(job.deadline.is_(None), job.deadline + const(0) > sql.now), *_guards(sql, variant))
+    if variant.source == "ids":
         return rows.where(sql.among(job.id, "chosen"), still_in(READY)).correlate(None)
-    column, index = (job.queue, by_queue) if shape.source == "queue" else (job.lane, by_lane)
+    column, index = (job.queue, by_queue) if variant.source == "queue" else (job.lane, by_lane)
     rows = sql.using(rows, index).where(indexed_phase(READY), column == bindparam("wanted"))
     # Going on from the last claim steps over the dead index entries that claimed jobs leave at the front.
     level = number("level")
     rows = rows.where(sql.beyond((job.priority, job.id), (level, number("after_id"))), job.priority <= level)
-    own = [survey.in_own_lanes(sql, shape.lane_lists)] if shape.source == "queue" else []
+    own = [survey.in_own_lanes(sql, variant.lane_lists)] if variant.source == "queue" else []
     return rows.where(*own).order_by(job.priority, job.id).limit(most()).correlate(None)
 
 
-def _guards(sql: Dialect, shape: Shape) -> list[ColumnElement[bool]]:
+def _guards(sql: Dialect, variant: Variant) -> list[ColumnElement[bool]]:
+    """The conditions of a guarded claim. `level` is the priority of the jobs that it is about to take."""
     in_phase, level = sql.using(select(job.id), by_phase).order_by(job.sort_key).correlate(None), number("level")
     hindrances: list[Select[Any]] = []
-    if shape.yields_to_upkeep:
+    if variant.yields_to_upkeep:
         hindrances.append(select(nudges.c.id).where(nudges.c.priority < level).order_by(nudges.c.priority))
         hindrances.append(in_phase.where(indexed_phase(LATER), job.sort_key <= sql.now))
         hindrances.append(settings_version.where(meta.c.amount != number("known_version")))
-    if shape.yields_to_ready:
-        others = [~sql.among(job.id, "chosen")] if shape.source == "ids" else []
+    if variant.yields_to_ready:
+        others = [~sql.among(job.id, "chosen")] if variant.source == "ids" else []
         hindrances.append(in_phase.where(indexed_phase(READY), job.sort_key < level, *others))
     # EXISTS would drop the ORDER BY, which is what holds the planner to the right index.
     return [rows.limit(1).scalar_subquery().is_(None) for rows in hindrances]
 
 
-def _lock_first(sql: Dialect, shape: Shape) -> Any:
+def _lock_first(sql: Dialect, variant: Variant) -> Any:
     columns = claim_columns(sql, is_taken=False)
-    return _candidates(sql, shape).with_only_columns(*columns).with_for_update(skip_locked=True)
+    return _candidates(sql, variant).with_only_columns(*columns).with_for_update(skip_locked=True)
 
 
-def _read_then_lock(conn: Connection, shape: Shape, values: dict[str, Any]) -> Sequence[Any]:
-    """For a database that cannot limit a locking read. It reads more ids, as other workers may be taking some."""
-    ids = [id for (id,) in conn.rows((_candidates, shape), **values | {"most": values["most"] + BATCH})]
+def _read_then_lock(conn: Connection, variant: Variant, values: dict[str, Any]) -> Sequence[Any]:
+    """For Oracle, which cannot limit a locking read. It reads spare ids, as other workers may be taking some."""
+    ids = [id for (id,) in conn.rows((_candidates, variant), **values | {"most": values["most"] + BATCH})]
     rows: list[Any] = []
     while ids and (missing := values["most"] - len(rows)):
-        rows += conn.rows((_lock_first, Shape("ids", 0, False, False, False)), chosen=ids[:missing])
+        rows += conn.rows((_lock_first, Variant("ids", 0, False, False, False)), chosen=ids[:missing])
         del ids[:missing]
     return rows
 

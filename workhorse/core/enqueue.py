@@ -46,7 +46,7 @@ def _columns(sql: Dialect, given: tuple[str, ...]) -> dict[str, ColumnElement[An
     row |= {"created_at": sql.now, "phase": phase, "sort_key": priority}
     if "delay" in given:
         row["perform_at"] = sql.now + number("new_delay")
-    if "waits_for" in given:  # The timer that makes it due looks whether its twin has finished.
+    if "waits_for" in given:  # It stays *later* until the timer for due jobs finds that its twin has finished.
         row |= {"phase": const(LATER), "sort_key": row.get("perform_at", sql.now)}
     elif "perform_at" in row:
         is_due = row["perform_at"] <= sql.now
@@ -106,7 +106,10 @@ class NewJob:
         return self.receipt(conn.only_value((_insert_with_nudge, self._given), **values, new_arguments=arguments))
 
     def insert_under_new_key(self, conn: Connection, arguments: str) -> Enqueued | None:
-        """Returns the twin, or the job, committed in one message. Returns None if that cannot be: call `insert`."""
+        """A shortcut for a unique key that has no row yet: the job and its key commit in one message.
+
+        Returns the twin instead, if there is one. Returns None if the shortcut does not apply; then call `insert`.
+        """
         key = str(self.options.unique_key)
         taker, twin = unique_keys.last_taker(conn, key)
         if taker is not None or not conn.direct:
@@ -124,12 +127,15 @@ class NewJob:
     ) -> list[Enqueued]:
         """Inserts a job for each of the arguments, under `ids` if those were reserved.
 
-        A borrowed connection may have an old snapshot, so the latest commits are then read through `outside`.
+        A caller's connection may have an old snapshot, in which a twin is missing. So it comes with `outside`, our
+        own way to the database, through which the latest commits are read.
         """
         options = self.options
         if options.unique_key is not None:
             found = self._lock_key(conn, options.unique_key, outside)
-            if found.twin and found.is_overdue:  # It will expire, unless a claim got to it in its last instant.
+            # A twin past its deadline is about to expire, so it cannot stand in for this job. But a worker may have
+            # claimed it at the last instant, so this job waits until it has ended.
+            if found.twin and found.is_overdue:
                 return self.changed(waits_for=found.twin.id)._insert_rows(conn, argument_list, ids)
             if found.twin:
                 return [found.twin]
@@ -175,11 +181,13 @@ class NewJob:
     def _lock_key(self, conn: Connection, key: str, outside: Database | None) -> Holding:
         """Returns who holds the key. With no twin or an overdue one, the key is ours until the transaction ends."""
         if outside and conn.sql.sees_latest_commits(conn):
-            outside = None  # Behind a pooler, jobs that each wait for a second connection would wait for ever.
+            # A second connection is not needed then. Behind a pooler such as PgBouncer it would be a danger: jobs
+            # that each hold one connection and wait for another can use the pool up, and wait for ever.
+            outside = None
         may_be_too_old = outside is not None and conn.sql.refuses_rows_newer_than_snapshot
 
         def look(through: Database | None) -> Holding:
-            """Reads who holds the key, and has a waiting twin last for as long as this job would."""
+            """Reads who holds the key. A waiting twin's deadline is moved, so that it lasts as this job would."""
             found = through.read(unique_keys.holding, key) if through else unique_keys.holding(conn, key)
             if found.twin is None or found.twin.id == self.options.waits_for:
                 return Holding(found.taker)
@@ -193,7 +201,7 @@ class NewJob:
         found = look(outside)
         if found.twin and not found.is_overdue:
             return found
-        if outside is None and conn.sql.holds_write_lock(conn.raw):  # That lock keeps all twins out.
+        if outside is None and conn.sql.holds_write_lock(conn.raw):  # On SQLite, nobody else can write now.
             return found
         try:
             with conn.sqlalchemy.begin_nested() if may_be_too_old else contextlib.nullcontext():
@@ -207,7 +215,8 @@ class NewJob:
         if taker is None:
             return Holding()
         found = look(outside)
-        # If they differ, this very transaction took the key a moment ago.
+        # If `outside` names another holder than the locked row, our own uncommitted transaction has taken the key.
+        # Only our own connection can see that job.
         return found if found.taker == taker else look(None)
 
 
@@ -257,7 +266,7 @@ def commit(database: Database, new: NewJob, argument_list: Sequence[str]) -> lis
         kind = 0 if sql.single_writer else hash((new.name, options)) % _GROUPS_AT_ONCE
         return [database.group_commit.submit(kind, call, partial(_commit_group, database))]
     if options.unique_key is not None and options.queue is None and not options.waits_for and sql.has_insert_both:
-        with contextlib.suppress(Duplicate):  # A twin came in between.
+        with contextlib.suppress(Duplicate):  # Another enqueue has taken the key since it was read.
             if receipt := database.write(new.insert_under_new_key, argument_list[0], atomic=False):
                 return [receipt]
     return database.write(new.insert, argument_list)

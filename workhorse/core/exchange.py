@@ -21,7 +21,7 @@ from sqlalchemy import func, select, true
 
 from workhorse.batches.closer import Closer
 from workhorse.core import claim, finish, job_queries, misfits, transitions
-from workhorse.core.claim import Claimer, Room, Shape
+from workhorse.core.claim import Claimer, Room, Variant
 from workhorse.core.expressions import job, number
 from workhorse.core.polls import FIRST_RETRY, Lookout, Outlook, PollClock
 from workhorse.core.queues import nudges
@@ -37,11 +37,15 @@ from workhorse.model.states import EXPIRED, SNOOZED, SUCCEEDED, WAITS_AGAIN
 from workhorse.results import result_rows
 
 _NUDGES_PER_EXCHANGE = 1_000
-_KEEP_ORDER_FOR = 2.0  # Seconds for which claims wait while a flood of jobs is becoming due.
+# When more jobs become due at once than one exchange moves, the most urgent may be among those still to move. Claims
+# wait for the end of such a flood, but for no more than these seconds.
+_KEEP_ORDER_FOR = 2.0
 
 
 @dataclass(slots=True)
 class Reply:
+    """What an exchange tells the poller."""
+
     claims: list[Claim] = field(default_factory=list)
     verdicts: finish.Verdicts = field(default_factory=dict)
     expired: list[int] = field(default_factory=list)
@@ -49,7 +53,7 @@ class Reply:
     poll_in: float = math.inf  # Seconds until it needs a poll.
     may_have_more: bool = False  # Whether another exchange might claim more at once.
     is_idle: bool = False  # Whether a poll found nothing more to claim, and left nothing undone.
-    left_ready: bool = False  # Whether it made jobs ready that it did not take. Other workers may want to know.
+    left_ready: bool = False  # Whether it made jobs ready that it did not take. Other workers should be woken.
 
 
 @dataclass(slots=True)
@@ -80,9 +84,10 @@ class Exchange:
         self.lookout, self.closer = Lookout(self._settler, self._successors), Closer(database)
         self._plain: list[Step] = [self._record, self._postpone, self._settle, self._claim]
         self._with_upkeep: list[Step] = [self._record, self._run_timers, self._settle, self._survey, self._claim]
-        self._owed: set[str] = set()  # The next poll settles these queues.
+        self._owed: set[str] = set()  # Queues that its own work has changed, and that its next poll settles.
         self._is_unconfirmed = False  # Whether a transaction has begun that is not known to have committed.
-        self._perhaps_expired: list[int] = []  # The jobs that such a transaction has expired, if it did commit.
+        # The jobs that such a transaction has expired. If it did commit, they must still be reported.
+        self._perhaps_expired: list[int] = []
         self._in_order_at = time.monotonic()  # When it last claimed with no flood going on.
 
     def run(self, outcomes: Sequence[Outcome], room: Room, *, is_poll: bool = False) -> Reply:
@@ -101,8 +106,9 @@ class Exchange:
             return _Round(outcomes, room, outlook, Reply(), Upkeep(queues), postponed, not outlook or bool(postponed))
 
         def run_steps(conn: Connection) -> _Round:
-            # A try that was rolled back may have changed the queues' settings, and then read them. The next real
-            # change would get the same version number, and so go unnoticed.
+            # A try that was rolled back may have changed the queues' settings, as a snooze's pause does, and then
+            # kept them under their new version number. The next real change gets that number too, and would go
+            # unnoticed.
             if self._is_unconfirmed:
                 self._settler.forget_settings()
             round, self._is_unconfirmed = begin(), True
@@ -111,7 +117,7 @@ class Exchange:
             return round
 
         if not (has_upkeep or outcomes or (self._claimer.turns and (room.count or room.kept))):
-            round = begin()
+            round = begin()  # There is nothing to write or to claim.
         elif not has_upkeep and changed == postponed and self._fits_one_statement(outcomes, room, outlook):
             level = self._known_level(postponed) if postponed else None
             turn = self._claimer.turns.next(min(room.count, BATCH))
@@ -187,10 +193,12 @@ class Exchange:
         self._perhaps_expired = round.reply.expired = upkeep.expired
 
     def _postpone(self, conn: Connection, round: _Round) -> None:
+        """Nudges the queues that are not settled now, so that another worker settles them if this one dies."""
         if round.postponed:
             nudges.add_for_next_job(conn, round.postponed, self._known_level(round.postponed))
 
     def _settle(self, conn: Connection, round: _Round) -> None:
+        """Settles the queues that this exchange has changed, and in a poll those with a nudge or a timer."""
         outlook, upkeep = round.outlook, round.upkeep
         noted = nudges.first(conn, _NUDGES_PER_EXCHANGE) if outlook and outlook.is_nudged else {}
         if not (queues := upkeep.changed.union(noted.values(), upkeep.awake)):
@@ -202,14 +210,14 @@ class Exchange:
         unsettled = deferred | settled.busy
         done = [id for id, queue in noted.items() if queue not in unsettled]
         nudges.remove(conn, done)
-        if len(noted) == _NUDGES_PER_EXCHANGE:
+        if len(noted) == _NUDGES_PER_EXCHANGE:  # Nudges that cannot be served now must not hide those behind them.
             nudges.send_to_the_back(conn, {id: queue for id, queue in noted.items() if queue in settled.kept_waiting})
         # What we changed needs a nudge of its own, since whoever is settling the queue may remove the one we saw.
         nudges.add(conn, unsettled & upkeep.changed)
         self._claimer.offer(settled.ready)
         upkeep.made_ready |= settled.made_ready
         upkeep.is_contended |= bool(unsettled)
-        upkeep.has_more |= bool(upkeep.awake - unsettled)  # Only the next poll can tell whose timer is next.
+        upkeep.has_more |= bool(upkeep.awake - unsettled)  # Only another poll can read when a rate's timer is next.
         upkeep.has_more |= len(noted) == _NUDGES_PER_EXCHANGE and bool(done)
 
     def _survey(self, conn: Connection, round: _Round) -> None:
@@ -228,7 +236,7 @@ class Exchange:
         round.reply.may_have_more = len(round.reply.claims) == round.room.count
         round.reply.claims += kept
 
-    # --- The same steps as one statement, where the database can do that
+    # --- Plain successes and the next claim in one statement, which saves PostgreSQL the round trips of a transaction
 
     def _fits_one_statement(self, outcomes: Sequence[Outcome], room: Room, outlook: Outlook | None) -> bool:
         if not (self._database.sql.combines_updates and room.count and self._claimer.turns) or (outlook and room.kept):
@@ -244,13 +252,16 @@ class Exchange:
     def _in_one_statement(self, conn: Connection, round: _Round, turn: Turn, level: int | None) -> _Round:
         claimer, reply, count = self._claimer, round.reply, min(round.room.count, BATCH)
         ended = [outcome.claim for outcome in round.outcomes if not outcome.committed]
-        shape, values = claimer.request(turn, count, guarded=round.is_guarded)
+        variant, values = claimer.request(turn, count, guarded=round.is_guarded)
         values |= {"ids": [one.id for one in ended], "fence": ended[0].number if ended else 0}
         if round.postponed:
             values |= {"queues": list(round.postponed), "urgency": level}
         if returned := finish.results_of(round.outcomes):
             values["result_list"] = result_rows.listed(returned)
-        rows = conn.rows((_succeed_and_take, shape, bool(round.postponed), level is not None, bool(returned)), **values)
+        rows = conn.rows(
+            (_succeed_and_take, variant, bool(round.postponed), level is not None, bool(returned)), **values
+        )
+        # Each row has the number of successes written, and then a claim. If none was taken, one row has NULLs there.
         reply.claims = [Claim(*row[1:]) for row in sorted(rows)] if rows[0][1] is not None else []
         reply.verdicts = finish.verify(conn, ended) if rows[0][0] < len(ended) else {}
         claimer.took(conn, turn, count, reply.claims)
@@ -270,6 +281,7 @@ class Exchange:
     # --- After
 
     def _conclude(self, round: _Round) -> Reply:
+        """Notes what the next poll must do, and works out when it should come."""
         reply, upkeep, outlook = round.reply, round.upkeep, round.outlook
         self._owed.update(round.postponed, self._settler.owed_after(reply.claims, round.settled))
         self.closer.note_ended(round.outcomes, reply.expired)
@@ -313,15 +325,18 @@ def _sets_a_timer(verdicts: finish.Verdicts) -> bool:
     return bool(verdicts) and not {finish.RETRYING, SNOOZED}.isdisjoint(verdicts.values())
 
 
-def _succeed_and_take(sql: Dialect, shape: Shape, with_nudges: bool, is_level_known: bool, with_results: bool) -> Any:
+def _succeed_and_take(
+    sql: Dialect, variant: Variant, with_nudges: bool, is_level_known: bool, with_results: bool
+) -> Any:
     done = transitions.succeed(sql).returning(job.id).cte("done")
     count = select(func.count().label("done_count")).select_from(done).subquery()
     conditions, added = [], []
     if with_nudges:
         added = [nudges.insert_for_next_jobs(sql, is_level_known).returning(nudges.nudge.priority).cte("nudged")]
-        # The statement's own guard cannot see the nudges that it adds.
+        # A guarded claim yields to a more urgent nudge. It cannot see those that its own statement adds, so they
+        # are checked here.
         conditions = [select(func.min(added[0].c.priority)).scalar_subquery() >= number("level")]
     if with_results:
         added.append(result_rows.insert_listed(sql, select(done.c.id)).cte("returned"))
-    taken = claim.take(sql, shape, *conditions).cte("taken")
+    taken = claim.take(sql, variant, *conditions).cte("taken")
     return select(count, taken).select_from(count.outerjoin(taken, true())).add_cte(*added)

@@ -47,10 +47,13 @@ def is_shared() -> ColumnElement[int]:
 
 
 def indexed_phase(*phases: str) -> ColumnElement[bool]:
-    """For a query that walks a phase."""
+    """The condition on the phase for a query that should go through an index that begins with the phase."""
     return job.phase == const(phases[0]) if len(phases) == 1 else job.phase.in_(map(const, phases))
 
 
 def still_in(*phases: str) -> ColumnElement[bool]:
-    """For rows found another way. LOWER keeps the planner off the phase's index, which may hold millions."""
+    """The condition on the phase for a query that finds its rows another way, as by their ids.
+
+    LOWER changes no value. It keeps the planner off the phase's index, where it might scan millions of entries.
+    """
     return func.lower(job.phase).in_(map(const, phases))

@@ -23,7 +23,7 @@ REFUSED = "refused"
 
 # What became of each attempt, by job id and claim number: a state, RETRYING or REFUSED. A success has no entry.
 Verdicts = dict[tuple[int, int], str]
-# What is to go into the history, by the same key.
+# The outcomes that are to be written to the attempts table, by the same key.
 _Endings = dict[tuple[int, int], Outcome]
 # The claim number and the phase of jobs, by id.
 _Rows = dict[int, tuple[int, str]]
@@ -40,7 +40,10 @@ def succeed_alone(conn: Connection, claim: Claim) -> bool:
 
 
 def succeed_and_commit(conn: Connection, claim: Claim) -> bool:
-    """Also commits, in the same message: a host that froze between two would leave the row locked against recovery."""
+    """Like `succeed_alone`, with the COMMIT in the same message.
+
+    A host that froze between two messages would keep the job's row locked, and no worker could take the job back.
+    """
     update = conn.text_of(transitions.succeed_template).format(id=claim.id, claim=claim.number)
     return conn.sql.update_and_commit(conn.raw, update)
 
@@ -77,13 +80,16 @@ def record(conn: Connection, outcomes: Sequence[Outcome], retry_delay: float) ->
 
 
 def _add_notes_to_committed(conn: Connection, outcomes: Sequence[Outcome]) -> _Endings:
-    """An operator may have reset or deleted a job since it committed its success. Returns the endings of the others."""
+    """For jobs that have committed their own success, and whose logs and progress are still to be written.
+
+    An operator may have reset or deleted such a job since. Returns the endings of the others.
+    """
     rows = _lock(conn, [one.claim for one in outcomes])
     endings: _Endings = {}
     for one in outcomes:
         if rows.get(one.claim.id) == (one.claim.number, SUCCEEDED):
             endings[one.claim.key] = one
-        elif one.claim.id in rows and one.notes:  # The reset has put on record who ran it, and when.
+        elif one.claim.id in rows and one.notes:  # It was reset, and that has made the attempt's row.
             attempt_rows.add_last_notes(conn, one.claim, one.notes)
     return endings
 
@@ -94,7 +100,10 @@ def results_of(outcomes: Sequence[Outcome]) -> list[tuple[Claim, str]]:
 
 
 def verify(conn: Connection, claims: Sequence[Claim]) -> Verdicts:
-    """Refuses those of the claims that have not succeeded, as some may have by a commit whose reply was lost."""
+    """For claims that are no longer held: returns REFUSED for each, unless its success is on record.
+
+    That may come from the job's own commit, or from an exchange whose reply was lost.
+    """
     return _refusals(claims, _read(conn, "read", [claim.id for claim in claims]))
 
 
@@ -169,9 +178,13 @@ def _verdict(outcome: Outcome, state: str) -> str:
 
 
 def _earlier_verdict(conn: Connection, outcome: Outcome, *, is_latest: bool) -> str:
-    """The claim is over: either it was taken away, or we wrote this very outcome and lost the reply."""
+    """The verdict for a job that this claim no longer holds.
+
+    Either the job was taken away, or an earlier exchange wrote this very outcome and its reply was lost. The attempt's
+    row tells which.
+    """
     state, error = attempt_rows.ending(conn, outcome.claim)
-    if state is None and is_latest and outcome.state == SNOOZED:  # Any other end would have left history.
+    if state is None and is_latest and outcome.state == SNOOZED:  # Only a snooze leaves no record.
         return SNOOZED
     is_ours = state is not None and outcome.failure is not None and error == outcome.failure.message
     return _verdict(outcome, str(state)) if is_ours else REFUSED

@@ -1,4 +1,8 @@
-"""A filter's conditions. SQL checks most; a message and an argument it only narrows, and Python sifts the rest."""
+"""Turns a `JobFilter` into conditions.
+
+SQL checks most of them. For an error's message or an argument it can only narrow the rows down, and Python then
+*sifts* those with `passes`.
+"""
 
 import re
 from collections.abc import Iterator
@@ -96,7 +100,8 @@ def _texts(where: JobFilter) -> Conditions:
         if word := messages.sure_word(where.message):
             yield job.error.icontains(word, autoescape=True)
     for argument in where.arguments:
-        # JSON writes letters and digits as they are, unless they are part of a fraction or an escape.
+        # SQL looks for up to two words that the stored JSON must contain. Only whole names and values of ASCII
+        # letters and digits will do, since JSON may spell a fraction or another character in another way.
         for word in re.findall(r'(?:^|[="])(\w+)(?=[="]|$)', argument, re.A)[:2]:
             yield job.arguments.icontains(word, autoescape=True)
 

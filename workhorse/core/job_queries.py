@@ -1,4 +1,7 @@
-"""Reading jobs. Listings page by key and counts stop at a cap, so neither grows with the table."""
+"""Reading jobs.
+
+A listing goes on from its last row, and a count stops at a cap, so the cost of neither grows with the table.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import datetime
@@ -35,7 +38,8 @@ from workhorse.tables.schema import (
 
 ALL_PHASES = (*HELD, *WAITING, *FINISHED)
 _SIFTED_AT_ONCE = 2_000
-# Held members are not here: the index of their phase is the shorter way to them.
+# The status by which the index of batch members finds those in each phase. Few jobs are held at any time, so those are
+# found through the index of their phase.
 _MEMBER_STATUS = dict.fromkeys(WAITING, MEMBER_OPEN) | {
     SUCCEEDED: MEMBER_SUCCEEDED,
     FAILED: MEMBER_FAILED,
@@ -44,7 +48,7 @@ _MEMBER_STATUS = dict.fromkeys(WAITING, MEMBER_OPEN) | {
 }
 
 AnySelect: TypeAlias = "Select[*tuple[Any, ...]]"
-# A place within a phase: the value of its order's column, and an id.
+# Where a listing goes on within a phase: the value of the column that orders it, and a job's id.
 Key = tuple[int, int]
 
 
@@ -149,7 +153,8 @@ def _walk(
     def read(last: Any, most: int) -> Sequence[Any]:
         steps = [ordered]
         if key := (last.place, last.id) if last else after:
-            # Two ranges, since not every planner can start an index scan from a pair.
+            # First the rest of this value, and then the next values. Not every planner can start an index scan from
+            # one condition on both columns.
             value, id = key
             steps = [
                 ordered.where(column == value, job.id < id if backwards else job.id > id),
@@ -175,7 +180,7 @@ def _key_of(conn: Connection, shown: Job, where: JobFilter) -> Key:
     moment = shown.perform_at if shown.phase == LATER else shown.finished_at
     if _has_one_queue(where) or not (moment or shown.worker_id):
         return shown.priority, shown.id
-    if shown.phase == LATER and shown.waits_for:  # Its place moves on with each look at its twin.
+    if shown.phase == LATER and shown.waits_for:  # Its sort key changes while it waits for its twin.
         place = conn.scalar(select(job.sort_key).where(job.id == shown.id, still_in(LATER)))
         return place or to_micros(shown.perform_at), shown.id
     return to_micros(moment) if moment else shown.worker_id or 0, shown.id

@@ -17,7 +17,7 @@ from workhorse.model.states import READY
 from workhorse.tables.schema import by_lane
 
 ERROR_TYPE = "ArgumentsDoNotFit"
-_MARK = "\x1f"  # It stands where other lanes have the job's name.
+_MARK = "\x1f"  # A misfits' lane has this and a hash, where other lanes have the job's name.
 
 
 def lane_for(claim: Claim) -> str:
@@ -26,6 +26,7 @@ def lane_for(claim: Claim) -> str:
 
 
 def is_theirs(lane: str) -> bool:
+    """Whether this is a lane of misfits."""
     return lane[1:2] == _MARK
 
 
@@ -40,5 +41,5 @@ def sample(conn: Connection, lane: str) -> tuple[str, Collection[str]] | None:
 def _argument_names(arguments: str | bytes) -> Collection[str]:
     try:
         return msgspec.json.decode(arguments, type=dict[str, msgspec.Raw]).keys()
-    except msgspec.MsgspecError:  # Changed by hand since. Whoever runs it will say so.
+    except msgspec.MsgspecError:  # The row was edited by hand. The worker that runs the job will report that.
         return ()

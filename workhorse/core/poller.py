@@ -32,15 +32,15 @@ _LARGE = 100  # Slots
 
 log = logging.getLogger("workhorse.worker")
 
-_ENOUGH_RESULTS = 100
-_MOST_COMPARED = 1_000  # Running jobs, so that an outcome costs no more beside 10,000 that wait.
+_ENOUGH_OUTCOMES = 100  # With so many, an exchange waits for no more.
+_MOST_COMPARED = 1_000  # `_gather` looks at no more running jobs, so that it stays cheap beside 10,000 of them.
 # Seconds
 _SHORTEST_PAUSE = 0.002
 _SHORTEST_GATHERING, _LONGEST_GATHERING = 0.004, 0.02
 _ANNOUNCE_EVERY = 0.05
-_TIME_TO_NOTICE = 1.0  # The worker waits this long for a thread whose job was taken away.
+_TIME_TO_NOTICE = 1.0  # A thread whose job was taken away gets this long to end, and then counts as abandoned.
 _STANDSTILL = 0.5  # After this long without an outcome, or in one job, an ended job may have left a lock behind.
-_RELEASE_EVERY = 3.0  # At most, since a release walks the whole heap.
+_RELEASE_EVERY = 3.0  # Leftovers are freed no more often, since that collects garbage over the whole heap.
 
 
 class Slots:
@@ -50,7 +50,7 @@ class Slots:
 
     def __init__(self, context: Context, profile: Profile) -> None:
         jobs = context.registry.jobs
-        # The default pool size has a slot for each command, which no other job may take.
+        # Without a `pool_size`, each command gets a slot that is kept for it, so that other jobs cannot hold it up.
         self._kept = profile.job_names.difference(jobs) if context.settings.pool_size is None else frozenset()
         self._size = max(profile.pool_size - len(self._kept), 1)
         self._async = frozenset(name for name in profile.job_names if name in jobs and jobs[name].is_async)
@@ -114,7 +114,11 @@ class Poller:
         return tuple(attempt.id for attempt in list(self.running.values()) if _is_abandoned(attempt))
 
     def run(self, may_leave_when_idle: Callable[[], bool] | None, may_leave_behind: Callable[[Attempt], bool]) -> None:
-        """Works until the worker stops and every outcome is written, or until there is nothing to do."""
+        """Works until the worker stops and every outcome is written.
+
+        With `may_leave_when_idle`, as in a drain, it also ends once nothing is due and that function agrees. It does
+        not wait for the attempts that `may_leave_behind` accepts.
+        """
         may_leave = False
         while True:
             self._firing.run_if_due(self._reporter)
@@ -159,7 +163,9 @@ class Poller:
             claim = attempt.claim
             del self.running[claim.id, claim.number]
             has_run_ended |= claim.occurrence is not None
-        if reply.has_polled:  # Before a job can crash it, a supervisor must hear that the worker has booted well.
+        # This tells a supervisor that the worker has booted. It comes before the jobs start, or a job that crashes
+        # the worker would look like a failed boot.
+        if reply.has_polled:
             self._on_poll()
         self._start(reply.claims)
         self._reporter.ended(finished, reply.verdicts)
@@ -177,12 +183,15 @@ class Poller:
             self._announcing.due_at = min(self._announcing.due_at, self._announced_at + _ANNOUNCE_EVERY)
 
     def _announce(self) -> None:
-        """Tells other workers of the jobs that this one has made ready. Each time, they all poll."""
+        """Wakes other workers for the jobs that this one has made ready. They all poll, so it is done sparingly."""
         self._context.hub.announce()
         self._announced_at = time.monotonic()
 
     def _back_off(self, error: Exception) -> None:
-        """The outcomes stay in `_finished`. The commit may have gone through, so the claims are compared next."""
+        """Pauses after a failed exchange. Its outcomes stay in `_finished`, for the next.
+
+        The commit may have gone through with only its reply lost, so `_compare_claims` runs next.
+        """
         self._reporter.part_failed("poller", error)
         self._state, self.error = State.FAILING, storable(str(error) or type(error).__name__, MAX_SUMMARY)
         longest = self._context.settings.dead_after / 10
@@ -213,7 +222,7 @@ class Poller:
         began_at, until = self._finished[0].began_at, time.monotonic() + window
         latest_first = takewhile(lambda one: one.began_at >= began_at - window, reversed(self.running.values()))
         together = sum(one.began_at <= began_at + window for one in islice(latest_first, _MOST_COMPARED))
-        while len(self._finished) < min(together, _ENOUGH_RESULTS) and self._collect(until):
+        while len(self._finished) < min(together, _ENOUGH_OUTCOMES) and self._collect(until):
             pass
 
     def _collect(self, until: float) -> bool:
@@ -246,7 +255,10 @@ class Poller:
         return pause
 
     def _compare_claims(self) -> None:
-        """Stops what was taken from this worker, and runs what it claimed without hearing so."""
+        """Compares the jobs that run here with those that the database says this worker holds.
+
+        It stops a job that was reset or recovered, and starts one that was claimed by an exchange whose reply was lost.
+        """
         store = self._context.store
         began_at, owned = time.monotonic(), store.read(self.claimer.owned)
         missing = [one.claim for key, one in self.running.items() if key not in owned and one.stopper.lost_at is None]
@@ -259,7 +271,10 @@ class Poller:
             self._start(store.read(self.claimer.load, strays))
 
     def _release_leftovers(self) -> None:
-        """Frees what ended jobs have left, once work stands still: even a success may leave a transaction open."""
+        """Frees what ended jobs have left behind, once work stands still.
+
+        Even a job that succeeded may have left a transaction open, whose locks are the reason for the standstill.
+        """
         now = time.monotonic()
         is_allowed = self._state is State.FAILING or now > self._released_at + _RELEASE_EVERY
         oldest = next((attempt.began_at for attempt in self.running.values()), self._ended_at)
@@ -269,7 +284,7 @@ class Poller:
 
 
 def _is_abandoned(attempt: Attempt) -> bool:
-    """Whether nothing can end this attempt, and nothing that it does counts. A command or a coroutine can be ended."""
+    """Whether its job was taken away, and its thread runs on regardless. A process or a coroutine can be ended."""
     if attempt.stopper.lost_at is None or attempt.outcome or attempt.stopper.interrupt:
         return False
     return time.monotonic() - attempt.stopper.lost_at > _TIME_TO_NOTICE

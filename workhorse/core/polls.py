@@ -21,16 +21,18 @@ from workhorse.limits import budgets, steering
 from workhorse.model.times import SECOND
 from workhorse.tables.schema import const, meta, nudges
 
-# The time between two polls is so many times what the last one cost.
+# The time between two polls is this multiple of what the last one took.
 _SPACING = 40
 _SPACING_WHEN_WOKEN = 15  # A notification says that there is something new to find.
-_SPACING_OF_SETTLING = 8  # Settling many wide queues costs far more than the rest of a poll.
+_SPACING_OF_SETTLING = 8  # Settling can take far longer than a poll's reads, so it has a smaller multiple.
 # Seconds
 _SOONEST, _LATEST = 0.05, 0.5
 FIRST_RETRY, _LONGEST_RETRY = 0.002, 0.1
 
 
 class Outlook(NamedTuple):
+    """What a poll finds to do. `now` is the database's time."""
+
     now: int
     is_nudged: bool
     any_batch_runs: bool

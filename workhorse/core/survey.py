@@ -1,4 +1,9 @@
-"""Finds the lanes that have ready jobs for one worker. It takes no lock, and its cost does not grow with a backlog."""
+"""Finds the lanes that have ready jobs for one worker. It takes no lock, and its cost does not grow with a backlog.
+
+A survey reads the *front*, which is the first few ready jobs of all. If there are more, it also reads each lane's
+*head*, its first job, by jumping from lane to lane in an index. It then knows too little of less urgent jobs to claim
+them: the last priority that it can vouch for is its *horizon*. A *floor* makes it skip all priorities up to that one.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -21,11 +26,11 @@ _LAST_CHARACTER = "\U0010ffff"
 
 
 class Findings(NamedTuple):
-    whole: list[ReadyJob]  # All jobs of their lanes and priorities.
+    whole: list[ReadyJob]  # The jobs of those lanes that it has seen in full, at their priority.
     heads: list[ReadyJob]  # The first jobs of lanes that may be long.
     horizon: int  # Less urgent jobs may have been missed.
     most_urgent_of_others: int  # The priority of the first job that this worker cannot run.
-    is_everything: bool
+    is_everything: bool  # Whether the front held all ready jobs.
     firsts: set[int]  # The first job at the horizon, and at each more urgent horizon that the survey went past.
 
 
@@ -34,7 +39,7 @@ class Surveyor:
 
     def __init__(self, names: Collection[str], served: Served, fits: Callable[[str, Collection[str]], bool]) -> None:
         self._names, self._served, self._fits = names, served, fits
-        self._is_mine = {mark + name: True for name in names for mark in "-+"}  # By stored lane.
+        self._is_mine = {mark + name: True for name in names for mark in "-+"}  # By the column `lane`.
         self.unfit_lanes: frozenset[str] = frozenset()
         self.lane_lists = self._list_lanes()
         # For each stretch of queue names that it serves, the name after which the next page begins.
@@ -54,8 +59,8 @@ class Surveyor:
     def survey(self, conn: Connection, passed_over: Collection[int] = ()) -> Findings:
         """Finds the most urgent ready jobs, and also less urgent ones if those cannot be had.
 
-        A job that a claim has `passed_over`, and that is still ready, is locked by an application's transaction. So
-        may all of its priority be, and they must not hide the others.
+        If a claim has `passed_over` a job that is still ready, an application's transaction keeps that job locked. It
+        may do so with all jobs of that priority, which must not hide the less urgent ones. So it looks again beyond it.
         """
         found = beyond = self._survey(conn, {})
         while beyond.heads and beyond.heads[0].id in passed_over:
@@ -114,6 +119,7 @@ class Surveyor:
                 may_begin_again = False
 
     def _examine(self, conn: Connection, lanes: Collection[str]) -> None:
+        """Finds out, for each lane of misfits that is new to it, whether this worker's code fits those jobs."""
         for lane in lanes:
             if lane not in self._is_mine and misfits.is_theirs(lane) and (found := misfits.sample(conn, lane)):
                 self.note_misfits(lane, can_run=found[0] in self._names and self._fits(*found))
@@ -125,7 +131,8 @@ class Surveyor:
 
 
 def in_own_lanes(sql: Dialect, lists: int) -> Any:
-    lane = sql.first_characters(job.lane, 200)  # This keeps the planner on the index of the queue.
+    """The condition that the worker can run a queue's job. The lanes come in several lists, as a list has a limit."""
+    lane = sql.first_characters(job.lane, 200)  # In a function, it cannot draw the planner to the lanes' index.
     condition = sql.among(lane, "lanes_0")
     for n in range(1, lists):
         condition |= sql.among(lane, f"lanes_{n}")
@@ -133,7 +140,7 @@ def in_own_lanes(sql: Dialect, lists: int) -> Any:
 
 
 def ready_lanes(conn: Connection) -> list[str]:
-    """The stored lanes that have ready jobs."""
+    """The values of the column `lane` among the ready jobs."""
     return [lane for (lane,) in conn.rows(_lanes, most=_MOST_LANES)]
 
 

@@ -1,4 +1,7 @@
-"""What the passing of time does to waiting jobs: they become due, or expire."""
+"""What the passing of time does to waiting jobs: they become due, or expire.
+
+These are the core's own two timers, "due" and "deadline". They skip a row that is locked, and never wait for it.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -8,8 +11,7 @@ from sqlalchemy import select
 from workhorse.core import transitions
 from workhorse.core.expressions import indexed_phase, is_shared, job, most, number, still_in
 from workhorse.core.upkeep import Upkeep
-from workhorse.db.connection import BATCH, Connection, Statement
-from workhorse.db.connection import batches as in_parts
+from workhorse.db.connection import BATCH, Connection, Statement, batches
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.states import LATER, WAITING
 from workhorse.tables.schema import by_deadline, by_phase, const
@@ -18,7 +20,8 @@ _ALL = 2**31 - 1
 
 # Jobs that this transaction has locked, by id: each with its queue and the twin that it waits for.
 _Locked = dict[int, tuple[str | None, int | None]]
-# Jobs that another transaction has locked, by id, each with the queue that must wait for it. A shared job has none.
+# Jobs that another transaction has locked, by id. Each has the queue that must not be settled without it, if any.
+# No queue waits for a shared job, since an application may keep that locked for long.
 _Left = dict[int, str | None]
 _HoldBack = Callable[[Connection, Mapping[int, int]], Collection[int]]
 
@@ -46,7 +49,7 @@ def _passed(sql: Dialect, timer: str, are_shared: bool | None) -> Any:
 
 def _lock(sql: Dialect, timer: str) -> Any:
     unchanged = still_in(LATER) if timer == "due" else still_in(*WAITING)
-    passed = _moment(timer) + const(0) <= number("moment")
+    passed = _moment(timer) + const(0) <= number("moment")  # Adding 0 keeps the planner on the ids.
     return (
         select(job.id, job.queue, job.waits_for)
         .where(sql.among(job.id, "ids"), unchanged, passed)
@@ -60,14 +63,14 @@ def _lock_first_shared(sql: Dialect, timer: str) -> Any:
 
 
 def expire(conn: Connection, now: int, upkeep: Upkeep) -> None:
-    """Expires one batch of the jobs whose deadline has passed."""
+    """Expires up to BATCH of the jobs whose deadline has passed."""
     locked, left = _lock_passed(conn, "deadline", now, upkeep)
     _move(conn, transitions.expire, locked, left, upkeep)
     upkeep.expired += locked
 
 
 def promote(conn: Connection, now: int, upkeep: Upkeep, *, hold_back: _HoldBack) -> None:
-    """Puts one batch of the jobs whose time has come in line, except those that `hold_back` keeps waiting."""
+    """Puts up to BATCH jobs whose time has come in line. `hold_back` names those whose twin is unfinished."""
     locked, left = _lock_passed(conn, "due", now, upkeep)
     for id in hold_back(conn, {id: twin for id, (_, twin) in locked.items() if twin}):
         del locked[id]
@@ -77,7 +80,7 @@ def promote(conn: Connection, now: int, upkeep: Upkeep, *, hold_back: _HoldBack)
 
 
 def _move(conn: Connection, transition: Statement, locked: _Locked, left: _Left, upkeep: Upkeep) -> None:
-    for ids in in_parts(list(locked)):
+    for ids in batches(list(locked)):
         conn.run(transition, ids=ids)
     upkeep.changed.update(queue for queue, _ in locked.values() if queue)
     upkeep.is_contended |= bool(left)
@@ -86,7 +89,7 @@ def _move(conn: Connection, transition: Statement, locked: _Locked, left: _Left,
 
 
 def _lock_passed(conn: Connection, timer: str, now: int, upkeep: Upkeep) -> tuple[_Locked, _Left]:
-    """Locks one batch of the jobs whose `timer` has run out."""
+    """Locks up to BATCH of the jobs whose `timer` has run out."""
     found, locked = _read_and_lock(conn, timer, now, None)
     left = {id: None if shared else queue for id, queue, shared in found if id not in locked}
     is_full = len(found) == BATCH
@@ -108,8 +111,8 @@ def _read_and_lock(conn: Connection, timer: str, now: int, are_shared: bool | No
 def _first_free_shared(conn: Connection, timer: str, now: int) -> _Locked:
     if conn.sql.claims_by != "reading":
         return _by_id(conn.rows((_lock_first_shared, timer), moment=now, most=BATCH))
-    locked: _Locked = {}  # This database cannot limit a locking read.
-    for part in in_parts(conn.rows((_passed, timer, True), moment=now, most=_ALL)):
+    locked: _Locked = {}  # Oracle cannot limit a locking read.
+    for part in batches(conn.rows((_passed, timer, True), moment=now, most=_ALL)):
         if len(locked) < BATCH:
             locked |= _by_id(conn.rows((_lock, timer), ids=[row[0] for row in part], moment=now))
     return locked

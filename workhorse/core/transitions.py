@@ -32,7 +32,10 @@ def become_due(sql: Dialect) -> Update:
 
 
 def look_again(sql: Dialect) -> Update:
-    """For a job whose twin still runs. The longer it has waited, the rarer the looks: from 20 a second to one."""
+    """Keeps a due job *later* while its twin is unfinished, and sets the time of the next check.
+
+    The longer it has waited, the rarer the checks: from 20 a second to one.
+    """
     waited = sql.now - job.perform_at
     pause = case(
         (waited < const(SECOND), const(SECOND // 20)),
@@ -43,6 +46,7 @@ def look_again(sql: Dialect) -> Update:
 
 
 def look_now(sql: Dialect) -> Update:
+    """Brings that check forward, when the twin has ended."""
     return _these(sql).values(sort_key=job.perform_at)
 
 
@@ -70,7 +74,10 @@ def make_ready(sql: Dialect, slot: str) -> Update:
 
 
 def claim(sql: Dialect, has_commands: bool, chosen: ColumnElement[bool] | None = None) -> Update:
-    """A worker has a free slot for the job, so it starts in this commit. A command is locked until its guard is up."""
+    """A worker claims only for a free slot, so the job counts as started from this commit on.
+
+    A command is only *locked* until its guard process is up. If the worker dies before that, it has certainly not run.
+    """
     phase, started_at = const(STARTED), sql.now
     if has_commands:
         is_command = sql.first_characters(job.name, len(COMMAND_PREFIX)) == const(COMMAND_PREFIX)
@@ -119,7 +126,7 @@ def retry(sql: Dialect) -> Update:
 
 
 def snooze(sql: Dialect) -> Update:
-    """Like a retry, so that it keeps its hold on an ordered queue. But the attempt does not count."""
+    """Like a retry, so that it keeps its slot in an ordered queue. But the attempt does not count."""
     return retry(sql).values(attempt=job.attempt - const(1))
 
 
@@ -193,13 +200,14 @@ def _succeeded(sql: Dialect) -> dict[str, Any]:
 
 
 def _finished(sql: Dialect, state: str) -> dict[str, Any]:
-    """A failed job keeps its slot. Settling takes it away, unless the queue is ordered."""
+    """A failed job keeps its slot, by which it blocks an ordered queue. In any other queue, settling takes it away."""
     return {
         "phase": const(state),
         "sort_key": sql.now,
         "finished_at": sql.now,
         "deadline": null(),
-        "run_status": case((job.run_status.is_not(None), const(RUN_ENDED))),  # A run that was counted stays so.
+        # A schedule counts its ended runs and then clears this column. NULL stays, so that none is counted twice.
+        "run_status": case((job.run_status.is_not(None), const(RUN_ENDED))),
         "member_status": _if_member(
             {SUCCEEDED: MEMBER_SUCCEEDED, CANCELLED: MEMBER_CANCELLED}.get(state, MEMBER_FAILED)
         ),

@@ -17,7 +17,7 @@ LAST_PRIORITY = 2**31 - 1
 class ReadyJob(NamedTuple):
     priority: int
     id: int
-    lane: str  # The column: the job's name, behind "+" if it has a queue and "-" if not. `key` names its lane.
+    lane: str  # The column, which holds the job's name. Its lane in the sense of this file is `key`.
     queue: str | None
     slot: int | None
 
@@ -49,7 +49,7 @@ class Turn(NamedTuple):
 class Turns:
     def __init__(self) -> None:
         self._lines: dict[int, OrderedDict[LaneKey, Lane]] = {}  # By priority.
-        self.horizon = LAST_PRIORITY  # Little is known of less urgent jobs, so none of them may be taken.
+        self.horizon = LAST_PRIORITY  # The survey may have missed jobs beyond this priority, so none is taken.
 
     def __bool__(self) -> bool:
         return bool(self._lines)
@@ -60,7 +60,10 @@ class Turns:
         return min(self._lines, default=LAST_PRIORITY)
 
     def add(self, whole: Iterable[ReadyJob], heads: Iterable[ReadyJob] = ()) -> set[tuple[int, LaneKey]]:
-        """Adds lanes, from all their jobs or from their first. One that is known keeps its place in the line."""
+        """Adds short lanes from the `whole` list of their jobs, and others from their `heads`, or first jobs.
+
+        A lane that is known keeps its place in the line. Returns the priority and key of each lane that was given.
+        """
         found: dict[tuple[int, LaneKey], Lane] = {}
         for job in whole:
             if lane := found.get(place := (job.priority, job.key)):
@@ -69,7 +72,8 @@ class Turns:
             else:
                 found[place] = Lane(place[1], job.priority, [job.id])
         for job in heads:
-            if (place := (job.priority, job.key)) not in found:  # Only the one job of a serial queue has slot 0.
+            if (place := (job.priority, job.key)) not in found:
+                # Slot 0 marks a serial queue, which has no other ready job. Any other lane may be long.
                 found[place] = Lane(place[1], job.priority, [job.id] if job.slot == 0 else None, job.id - 1)
         for lane in found.values():
             if lane.priority <= self.horizon:
@@ -101,7 +105,7 @@ class Turns:
         return Turn(priority, None, ids) if ids else None
 
     def took(self, lane: Lane, last_id: int | None) -> None:
-        """Sends a long lane to the back of its line, or drops it if it has run out."""
+        """Sends a long lane to the back of its line, or drops it if it has run out and `last_id` is None."""
         if last_id is None:
             self._drop(lane)
         else:

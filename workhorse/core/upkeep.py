@@ -1,6 +1,6 @@
 """How a feature gets something done at a certain time: it gives the exchange a timer.
 
-outlook.py lists the timers. The first poll after a timer's time runs it, inside the exchange's transaction. The timer
+polls.py lists the timers. The first poll after a timer's time runs it, inside the exchange's transaction. The timer
 notes in an `Upkeep` what it has changed, and the exchange does the rest: it settles the queues, and polls again.
 """
 
@@ -16,7 +16,8 @@ class Upkeep:
     """What one exchange has changed so far, and what it could not do."""
 
     changed: set[str]  # Before the commit, each of these queues must be settled or get a nudge.
-    awake: set[str] = field(default_factory=set)  # These need no nudge: their timer stays until they are settled.
+    # Queues whose rate allows more starts by now. They need no nudge, since their timer stays until they are settled.
+    awake: set[str] = field(default_factory=set)
     made_ready: set[int] = field(default_factory=set)
     expired: list[int] = field(default_factory=list)
     # A queue with due jobs that are not in its line yet must not be settled, or it could start jobs out of order.
@@ -29,5 +30,5 @@ class Upkeep:
 
 class Timer(NamedTuple):
     at: int  # By the database's clock, in microseconds.
-    run: Callable[[Connection, int, Upkeep], None]  # It is given the database's time.
-    leeway: int = 0  # This worker polls for it so much later, because another is likely to see to it first.
+    run: Callable[[Connection, int, Upkeep], None]  # The number is the database's time now.
+    leeway: int = 0  # This worker polls for it so much later, because another is likely to run it first.

@@ -10,7 +10,7 @@ from sqlalchemy.schema import CreateColumn, CreateIndex, CreateTable
 from workhorse.db.connection import Connection
 from workhorse.tables.schema import jobs, queue_locks
 
-_POSTGRES_LOCK = int.from_bytes(b"workhors")  # It lies above every presence token.
+_POSTGRES_LOCK = int.from_bytes(b"workhors")  # It is larger than any key of a worker's presence lock.
 _TRIES_PER_WAIT = 20
 
 
@@ -117,8 +117,9 @@ class MySQL(Ddl):
         return bool(conn.scalar(text("SELECT GET_LOCK(CONCAT('workhorse-upgrade-', CRC32(DATABASE())), 0)")))
 
     def send(self, conn: Connection, statement: str, try_number: int) -> None:
-        # The shortest wait is a second. MariaDB alone can do without one, but may then never get its turn at a busy
-        # table. An index needs the lock again at its end, where a refusal wastes the build.
+        # While DDL waits for a table's lock, all who use the table wait behind it, and MySQL waits at least a second.
+        # MariaDB can refuse at once instead, but might then never get a busy table, so it waits now and then. An index
+        # always waits: it needs the lock again at its end, where a refusal would waste the build.
         is_mariadb = getattr(conn.sqlalchemy.dialect, "is_mariadb", False)
         waits = not is_mariadb or try_number % _TRIES_PER_WAIT == 0 or " INDEX " in statement
         conn.command(f"SET SESSION lock_wait_timeout = {int(waits)}")

@@ -90,6 +90,7 @@ def _lacks_locks(conn: Connection) -> bool:
 
 
 def _first_rows(ddl: Ddl, sql: Dialect) -> list[str]:
+    """Returns the statements that add the fixed rows. Three lists of 16 numbers give the 4,096 queue locks' ids."""
     a, b, c = (union_all(*(select(const(n).label("n")) for n in range(16))).subquery(name) for name in "abc")
     number = a.c.n * const(256) + b.c.n * const(16) + c.c.n
     always = const(1) == const(1)  # Oracle takes no truth value for a join's condition.
@@ -102,7 +103,7 @@ def _first_rows(ddl: Ddl, sql: Dialect) -> list[str]:
 def _stamps(ddl: Ddl, sql: Dialect, since: int | None) -> list[str]:
     """These come last: the version says that the tables are there, and the revision that they are complete."""
     latest = steps.revision()
-    # Version 0.2 takes `version` back to 1 unless it finds this row.
+    # Without this row, a process of version 0.2 would set `version` back to 1, and so let version 0.1 in again.
     stamps = [_note(sql, "stays_newest")]
     if steps.may_hold_first_format(since):
         stamps += [first_format.owners_of_rules(), _raise("version", VERSION)]

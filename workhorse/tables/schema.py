@@ -21,7 +21,7 @@ from workhorse.db.columns import Id, LongText, Micros, Name, Real, Summary
 from workhorse.model.states import READY
 from workhorse.model.text import MAX_NAME
 
-# The oldest code that may use these tables. Additions leave it as it is, and are listed in migrations/steps.py.
+# The oldest code that may use these tables. Additions leave it as it is, and are listed in steps.py.
 VERSION = 2
 LOCK_COUNT = 4096
 
@@ -71,8 +71,8 @@ meta = _table("meta", _given_key("name", Name), _required("amount", BigInteger),
 jobs = _table(
     "jobs",
     _serial_id(),
-    # What orders a job within its phase. Ready, parked: priority. Later: perform_at.
-    # Locked, started: the worker's id. Finished: finished_at. So one index serves them all.
+    # What orders a job within its phase, so that one index serves all phases. It is the priority while the job is
+    # ready or parked, perform_at while it is later, the worker's id while it is held, and finished_at afterwards.
     _required("sort_key", BigInteger),
     _required("created_at", Micros),
     _required("perform_at", Micros),
@@ -83,7 +83,7 @@ jobs = _table(
     _counter("has_failed", SmallInteger),
     _required("phase", Name(9)),
     _required("name", Name),
-    # The name behind "-" (no queue) or "+": lets a worker step over any number of jobs it cannot run.
+    # The name, behind "+" with a queue and "-" without. By its index, a worker skips the jobs that it cannot run.
     _required("lane", Name(MAX_NAME + 1)),
     Column("queue", Name),
     # Set while the job occupies its queue. A serial queue has only slot 0, so it can have only one occupant.
@@ -128,7 +128,8 @@ def _job_index(name: str, columns: str, where: ColumnElement[bool] | None = None
 
 by_phase = _job_index("by_phase", "phase sort_key id")
 by_lane = _job_index("by_lane", "phase lane priority id", jobs.c.phase == const(READY))
-# PostgreSQL drops a condition that the predicate implies, and then cannot descend by the first column.
+# PostgreSQL drops a query's condition if the index's predicate implies it. Without "phase = 'ready'" it could not
+# descend by the first column, so the predicate names a second phase, which no job has.
 by_lane.dialect_options["postgresql"]["where"] = jobs.c.phase.in_([const(READY), const("never")])
 by_queue = _job_index("by_queue", "phase queue priority id", jobs.c.queue.is_not(None))
 by_slot = _job_index("by_slot", "slot_queue slot", jobs.c.slot_queue.is_not(None), unique=True)

@@ -34,7 +34,7 @@ _LEASE = "tidying_lease"  # Version 0.2 tidies under this name, so during a depl
 _LEASE_LASTS = 45.0
 _ELECT_EVERY = 10.0
 _TIDY_EVERY = 60.0
-_FOLLOWER_LOOKS_EVERY = 1.0  # A look costs no query, and lets a new leader take up its duties at once.
+_CHECK_LEAD_EVERY = 1.0  # A worker checks so often whether it now leads. That costs no query.
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Duties:
                 duty.at_stop()
 
     def _do(self, duty: Duty) -> float | None:
-        return duty.work() if self._is_ours(duty) else _FOLLOWER_LOOKS_EVERY
+        return duty.work() if self._is_ours(duty) else _CHECK_LEAD_EVERY
 
     def _is_ours(self, duty: Duty) -> bool:
         return self._is_leader or not duty.leader_only

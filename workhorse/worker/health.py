@@ -10,7 +10,10 @@ from workhorse.model.errors import DatabaseError
 
 
 class Health:
-    """Make it while a connection is open, so that SQLite's files exist. `retire` is the worker's."""
+    """Calls `retire` when the worker uses too much memory, or SQLite's files were deleted or replaced.
+
+    Make it while a connection is open, so that those files exist.
+    """
 
     def __init__(self, context: Context, retire: Callable[..., None]) -> None:
         self._context, self._retire = context, retire
@@ -21,7 +24,8 @@ class Health:
         context = self._context
         lost = [path for path, file in context.store.sql.files().items() if file != self._files[path]]
         if lost and not context.stopping.is_set():
-            # Connecting again would not do: a process shares its view of the files, and new ones have other ids.
+            # Connecting again would not do. All connections of a process share SQLite's view of the old files, and
+            # the ids in a new database mean other jobs.
             error = DatabaseError(
                 f"deleted or replaced while in use: {', '.join(lost)}. The latest changes may be lost. "
                 "Restart every process that uses the database"

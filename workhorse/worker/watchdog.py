@@ -77,7 +77,8 @@ class Watchdog:
         if heartbeat.proved_at != self._proved_at:
             self._proved_at, self._ticks_without_proof = heartbeat.proved_at, 0
         self._ticks_without_proof += 1
-        # This counts ticks, not time: a process that was stopped, or held up by the GIL, has kept its lock.
+        # This counts ticks, not time. A process that was stopped, or held up by the GIL, has missed its heartbeats
+        # but kept its presence lock. It must get the chance to beat before its jobs are suspended.
         has_tried = heartbeat.is_failing or self._ticks_without_proof * TICK > settings.dead_after * TRUSTED_FOR
         return heartbeat.could_be_replaced and has_tried and not heartbeat.keeps_its_jobs
 
@@ -143,7 +144,10 @@ class Overruns:
                 end_transaction(self._context.store, foreign)
 
     def _ask_loop(self) -> None:
-        """An async job that hangs in a synchronous call blocks the loop, and with it every other async job."""
+        """Sends the loop a callback, to learn whether it still runs.
+
+        An async job that hangs in a synchronous call blocks the loop, and with it every other async job.
+        """
 
         def answer() -> None:
             self._loop_asked_at = math.inf

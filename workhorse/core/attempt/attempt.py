@@ -38,7 +38,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("workhorse.worker")
 
 running: ContextVar["Attempt | None"] = ContextVar("workhorse_job", default=None)
-# True only where the engine ends the attempt, and so not in the tasks and threads that the job has left behind.
+# Once a job's code has ended, only the engine may use its transaction, and no task or thread that the job has left
+# behind. This is true in the context in which the engine commits or closes it.
 _is_ending: ContextVar[bool] = ContextVar("workhorse_ending", default=False)
 _making_lock = threading.Lock()
 # A forked child is outside the job: it must not write on its parent's connection.
@@ -58,10 +59,10 @@ class Attempt:
     coroutine: Awaitable[Any] | None = None  # It is set while an async job runs.
     # It is set while the job runs in another process. It returns (file, line, function), the innermost frame last.
     read_stack: Callable[[], list[tuple[str, int, str]]] | None = None
-    child_pid: int | None = None  # It names that process.
+    child_pid: int | None = None  # The pid of that process.
     connections: Sequence["weakref.ref[PoolProxiedConnection]"] = ()  # Those that it took from any pool.
     foreign_connections: Sequence[Callable[[], object]] = ()  # Each returns a driver's connection of Django's, or None.
-    runner: Callable[["Attempt"], Outcome] | None = None  # It takes the place of the one for its kind of job.
+    runner: Callable[["Attempt"], Outcome] | None = None  # It replaces the usual runner, as for a suspect.
     _has_code_ended = _has_committed = False
     _result: str | None = None
     _transaction: Transaction | None = None
@@ -133,7 +134,7 @@ class Attempt:
             run(self)
         finally:
             self._has_code_ended = True
-            if self.stopper.given_up_with:  # What it has returned or raised since then is beside the point.
+            if self.stopper.given_up_with:  # It fails with its timeout or cancel, however it has ended since.
                 self.stopper.raise_if_stopped()
         if self._lock:
             try:
@@ -143,7 +144,10 @@ class Attempt:
                     raise
 
     def _atomic_work(self, foreign: ForeignTransactions) -> Callable[[Callable[["Attempt"], None]], None]:
-        """Its transaction begins before the job's code, and ends before the hook that gives it a connection."""
+        """Returns what runs an atomic job of Django's.
+
+        Django's connection comes from an `around_job` hook. So the transaction must begin and end inside the hooks.
+        """
         transaction = ForeignJobTransaction(foreign, self.raise_if_cancelled, label=self._label)
         self._lock, self._transaction = threading.Lock(), transaction
 
@@ -180,7 +184,7 @@ class Attempt:
             self._result = self.definition.encode_result(value)
 
     def _fail(self, error: BaseException) -> Outcome:
-        """Never raises. Looking at an error runs the code of its class, which can do anything."""
+        """Returns the outcome for an error. It never raises, although reading an error runs its class's own code."""
         self._has_code_ended = self.has_failed = True
         try:
             return self._outcome_of(error)

@@ -36,7 +36,7 @@ class Callbacks:
         self._thread.start()
 
     def close(self, timeout: float | None) -> None:
-        """Let the waiting calls run."""
+        """Ends the thread, once it has made the calls that wait."""
         self._closing.set()
         self._inbox.put(None)
         self._thread.join(timeout)

@@ -23,7 +23,7 @@ class Context:
     settings: WorkerSettings
     hub: Hub
     session_factory: Callable[..., Any] | None
-    enclose: Callable[..., None] | None = None  # It runs an attempt within the `around_job` hooks.
+    enclose: Callable[..., None] | None = None  # It runs an attempt within the `around_job` hooks; see hooks.py.
     foreign: ForeignTransactions | None = None  # Those of the application's ORM, if that is not SQLAlchemy.
     label: str = ""  # "host:pid"
     stopping: threading.Event = field(default_factory=threading.Event)  # It is set when the worker claims no more.

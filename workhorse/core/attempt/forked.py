@@ -58,7 +58,7 @@ def _leave(error: BaseException | None) -> NoReturn:
 
 
 def _before() -> None:
-    # Python drops a signal that reaches the child before its handlers are reset.
+    # A signal that reached the child before `_in_child` has reset its handlers would be lost. Blocked, it waits.
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_handlers))
 
 

@@ -100,6 +100,7 @@ def _throw(steps: Any, error: BaseException) -> object:
 
 
 def _is_passed_on(error: BaseException | None, raised: BaseException) -> bool:
+    """Whether a hook has only let the work's `error` through, and has not raised one of its own."""
     # A `contextmanager` sets the traceback of an error that passes through it, which a frozen class refuses.
     if isinstance(raised, AttributeError) and raised.__context__ is error and "__traceback__" in str(raised):
         return error is not None
@@ -149,7 +150,7 @@ class HookTask:
     """Runs a hook in a task of its own, for a thread that waits for each of its two halves.
 
     `on_early_end` is called if the task is cancelled at the `yield`, as by a TaskGroup in the hook. The thread waits on
-    `inbox`, or else on one that the loop makes.
+    `inbox`, which by default comes from `JobLoop.inbox`.
     """
 
     def __init__(
@@ -169,7 +170,7 @@ class HookTask:
         self._loop.get().call_soon_threadsafe(self._create_task)
         if not self._wait_for_half():
             return
-        # The work must see what the hook has set.
+        # The work runs in this thread, and must see the context variables that the hook has set in its task.
         tokens = [one.set(value) for one, value in self._variables.items() if one.get(self) is not value]
         try:
             yield
@@ -180,7 +181,7 @@ class HookTask:
         try:
             yields_again = self._wait_for_half()
         finally:
-            del self._work_ended  # It holds the error, whose traceback holds this object.
+            del self._work_ended  # It holds the error, whose traceback holds this object: a cycle.
             for token in tokens:
                 token.var.reset(token)
         if yields_again:

@@ -10,13 +10,13 @@ from typing import Any
 
 from workhorse.core.attempt import portal
 
-_SHADOWED = ("create_task", "run_in_executor")
-_fitting = threading.Lock()
-_fittings: dict[asyncio.AbstractEventLoop, "_Fittings"] = {}  # Several workers may share the caller's loop.
+_WRAPPED = ("create_task", "run_in_executor")
+_wrapping = threading.Lock()
+_wrappers: dict[asyncio.AbstractEventLoop, "_LoopWrapper"] = {}  # Several workers may share the caller's loop.
 
 
 class JobLoop:
-    portals: portal.Portals  # It is there once there is a loop.
+    portals: portal.Portals  # It is set once there is a loop.
 
     def __init__(self) -> None:
         self._starting = threading.Lock()
@@ -25,14 +25,17 @@ class JobLoop:
 
     def borrow(self, loop: asyncio.AbstractEventLoop) -> None:
         self.is_borrowed = True
-        self._fit(loop)
+        self._adopt(loop)
 
     def get(self) -> asyncio.AbstractEventLoop:
         with self._starting:
             return self._loop or self._start()
 
     def inbox(self) -> SimpleQueue[Any]:
-        """Makes a queue on which a thread waits for the loop. In a job's process, that wait is what runs the loop."""
+        """Makes a queue on which a thread waits for a result from the loop.
+
+        A job's child process has no thread for the loop. Its subclass returns a queue that runs the loop meanwhile.
+        """
         return SimpleQueue()
 
     @property
@@ -45,24 +48,24 @@ class JobLoop:
 
     def close(self) -> None:
         if loop := self._loop:
-            with _fitting:
-                _fittings[loop].workers -= 1
-                if not _fittings[loop].workers:
-                    _fittings.pop(loop).remove()
+            with _wrapping:
+                _wrappers[loop].workers -= 1
+                if not _wrappers[loop].workers:
+                    _wrappers.pop(loop).remove()
             if not self.is_borrowed:
                 loop.call_soon_threadsafe(self._stop, loop)
 
     def _start(self) -> asyncio.AbstractEventLoop:
         loop = asyncio.new_event_loop()
         threading.Thread(target=self._serve, args=(loop,), name="workhorse-loop", daemon=True).start()
-        self._fit(loop)
+        self._adopt(loop)
         return loop
 
-    def _fit(self, loop: asyncio.AbstractEventLoop) -> None:
-        with _fitting:
-            fittings = _fittings[loop] = _fittings.get(loop) or _Fittings(loop, self.is_borrowed)
-            fittings.workers += 1
-        self._loop, self.portals = loop, fittings.portals
+    def _adopt(self, loop: asyncio.AbstractEventLoop) -> None:
+        with _wrapping:
+            wrapper = _wrappers[loop] = _wrappers.get(loop) or _LoopWrapper(loop, self.is_borrowed)
+            wrapper.workers += 1
+        self._loop, self.portals = loop, wrapper.portals
 
     def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
@@ -92,8 +95,8 @@ async def wait_aside(wait: Callable[[], object], on_cancel: Callable[[], None]) 
         raise raised
 
 
-class _Fittings:
-    """Shadows two methods of a loop, to see what jobs start on it. All other callers pass straight through.
+class _LoopWrapper:
+    """Wraps two methods of a loop, to see what jobs start on it. All other callers pass straight through.
 
     A task factory and a default executor cannot serve: they are the application's to set, at any time.
     """
@@ -102,11 +105,11 @@ class _Fittings:
         self.portals, self.workers = portal.Portals(), 0
         self._loop, self._is_borrowed = loop, is_borrowed
         self._create_task, self._run_in_executor = loop.create_task, loop.run_in_executor
-        self._earlier = {name: vars(loop)[name] for name in _SHADOWED if name in vars(loop)}
-        vars(loop).update({name: getattr(self, name) for name in _SHADOWED})
+        self._earlier = {name: vars(loop)[name] for name in _WRAPPED if name in vars(loop)}
+        vars(loop).update({name: getattr(self, name) for name in _WRAPPED})
 
     def remove(self) -> None:
-        for name in _SHADOWED:
+        for name in _WRAPPED:
             vars(self._loop).pop(name, None)
         vars(self._loop).update(self._earlier)
         self.portals.threads.shutdown(wait=False)
@@ -125,10 +128,10 @@ class _Fittings:
         except SystemExit as error:
             if not self._is_borrowed:
                 raise
-            raise RuntimeError(f"a task of the job raised {error!r}") from error  # It would end the application.
+            raise RuntimeError(f"a task of the job raised {error!r}") from error  # SystemExit would end the app's loop.
 
     def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
-        """Hands a call of `asyncio.to_thread` to the job that makes it."""
+        """Runs a job's call of `asyncio.to_thread` in that job's own executor."""
         if executor is None and (job := portal.pacer.get()):
             executor = job.executor()
         return self._run_in_executor(executor, func, *args)

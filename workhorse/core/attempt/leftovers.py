@@ -18,9 +18,9 @@ from sqlalchemy import Pool, PoolProxiedConnection, event
 
 from workhorse.model.tracebacks import outline, places_of
 
-EVER = -1
+EVER = -1  # As a `garbage_age`, it asks for garbage of any age to be freed.
 _TIME_TO_END, _TIME_TO_GATHER = 1.0, 0.02  # Seconds
-_SHARE_OF_TIME = 0.05  # Full collections after failures take no more, or a storm of them would crawl.
+_SHARE_OF_TIME = 0.05  # Full collections may take this share of the time, so that many failures stay fast.
 
 
 @cache
@@ -39,7 +39,10 @@ def is_open(taken: "weakref.ref[PoolProxiedConnection]") -> bool:
 
 
 def without_variables(error: BaseException, *, keep_outline: bool) -> BaseException:
-    """Takes the tracebacks from an error and its causes. An outline of each can stay."""
+    """Cuts an error and its causes loose from the job's variables, which a traceback's frames keep alive.
+
+    With `keep_outline`, each gets a traceback with the same files and lines, and no variables.
+    """
     for one in _with_causes(error):
         # The calls on BaseException go past the error's own class, which may be frozen.
         BaseException.with_traceback(one, outline(places_of(one.__traceback__)) if keep_outline else None)
@@ -80,7 +83,7 @@ def set_imports_aside() -> None:
 
 @contextlib.contextmanager
 def no_collection() -> Iterator[None]:
-    """For reading another thread's stack.
+    """Turns garbage collection off, for reading another thread's stack.
 
     Python 3.11 may collect garbage while it makes a frame object. The frame's thread can then run, and free it.
     """
@@ -94,7 +97,10 @@ def no_collection() -> Iterator[None]:
 
 
 def garbage_age() -> int:
-    """Counts the collections that move objects to the oldest generation."""
+    """Counts the collections that move objects to the oldest generation.
+
+    If the count has not changed since a job began, its garbage is still young, and a cheap collection frees it.
+    """
     return sum(generation["collections"] for generation in gc.get_stats()[1:])
 
 

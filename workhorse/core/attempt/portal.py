@@ -20,7 +20,7 @@ from sqlalchemy.util.concurrency import await_only, in_greenlet
 T = TypeVar("T")
 
 _MOST_IDLE = 100
-_ABORT_EVERY = 0.05  # Seconds. An abort that comes before its statement has no effect.
+_ABORT_EVERY = 0.05  # Seconds. An abort is repeated, since one that comes before its statement has no effect.
 _RETURNED = object()
 
 in_greenlet()  # SQLAlchemy 2.1 sets this up at its first call, which fails if two threads make it at once.
@@ -47,12 +47,13 @@ class Pacer:
 
 
 pacer: ContextVar[Pacer | None] = ContextVar("workhorse_pacer", default=None)
-blocked: set[greenlet] = set()  # These are in a `blocking` call. No thread and no task leads to their frames.
+# The greenlets that are in a `blocking` call. A job's stack is read from here then, as no thread or task leads to it.
+blocked: set[greenlet] = set()
 
 
 class _Portal(greenlet):
     portals: "Portals"
-    waiting: greenlet  # This one, or one that a library such as SQLAlchemy has started inside it.
+    waiting: greenlet  # Where to go on: this greenlet, or one that SQLAlchemy has started inside it.
     result: Any = None
 
     def run(self, function: Callable[..., object], args: tuple[object, ...]) -> None:
@@ -67,7 +68,8 @@ class Portals:
     """The portals of one event loop."""
 
     def __init__(self) -> None:
-        # A job uses one at a time. With a limit, jobs that wait for a lock could leave its holder without a thread.
+        # These threads make the `blocking` calls, one at a time for each job. Their number has no limit, or jobs that
+        # wait for a lock could leave its holder without a thread.
         self.threads = ThreadPoolExecutor(sys.maxsize, "workhorse-session")
         self._idle: list[_Portal] = []
 

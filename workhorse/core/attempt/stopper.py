@@ -17,8 +17,8 @@ class Stopper:
     # Most attempts never change these, so they start as class attributes.
     reason: JobCancelled | None = None
     stopped_at = 0.0
-    interrupt: Callable[[], object] | None = None  # It is set while a coroutine, a command or a child runs.
-    suspended_at: float | None = None
+    interrupt: Callable[[], object] | None = None  # It ends a coroutine, a command or a child.
+    suspended_at: float | None = None  # It is set while the job must wait, because its worker is out of touch.
     suspended_for = 0.0  # These seconds do not count towards the timeout.
     lost_at: float | None = None  # When the worker learned that the job was reset or recovered.
     given_up_with: Failure | None = None  # It is set once the job has had its time to stop. See worker/watchdog.py.
@@ -36,7 +36,7 @@ class Stopper:
             interrupt()
 
     def raise_if_stopped(self) -> None:
-        while self.is_suspended and not portal.is_inside():  # A thread can be suspended nowhere else.
+        while self.is_suspended and not portal.is_inside():  # Only here can a job's thread be made to wait.
             time.sleep(SUSPENDED_NAP)
         if self.reason is not None:
             raise self.reason

@@ -1,4 +1,7 @@
-"""Workers' crashes, as entries of the action log. A dead worker's own row goes once it has a successor."""
+"""Workers' crashes, as entries of the action log.
+
+The list of problems reads them here, because a dead worker's own row is deleted once another has replaced it.
+"""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ from workhorse.model.times import SECOND, from_micros
 from workhorse.tables.schema import actions, const
 
 _ACTION = "crash"
-_MOST_JOBS = 50  # An entry has little room.
+_MOST_JOBS = 50  # An entry's text has a limited length.
 _LOOKED_AT = 2_000  # Only so many of the latest entries are read, since the log has no other index.
 _DETAIL = re.compile(r"(.*?)(?:; culprit: (\d+))?; jobs: ([\d, ]+)")
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from workhorse.model.scratch_files import scratch_file
 from workhorse.model.settings import MAX_THREADS
 
+# The memory is an array of 64-bit numbers, and these are positions in it.
 _TICKS, _SUSPECT, _HAS_LEFT, _FIRST_ROW = range(4)
 _ROWS = 2 * MAX_THREADS  # A thread may start before the one that it replaces has ended.
 _WIDTH = 3
@@ -32,7 +33,7 @@ class Row(NamedTuple):
 
 
 class CrashRecord:
-    """Without a descriptor, as in a worker with no supervisor, nobody reads it."""
+    """A worker with no supervisor has no descriptor. It then writes to plain memory, which nobody reads."""
 
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = descriptor
@@ -87,7 +88,7 @@ class CrashRecord:
         self._numbers[_TICKS] += 1
 
     def note_orderly_end(self) -> None:
-        """An exit status cannot say this, since a job may exit with any."""
+        """Says that the worker meant to end. Its exit status cannot, since a job may end the process with any."""
         self._numbers[_HAS_LEFT] = 1
 
     # --- The supervisor reads

@@ -1,7 +1,8 @@
 """How a worker's process ended, and what that means for the jobs that it held.
 
 A lost job's error says what part the job had in it. The worker that claims the job next goes by that error, and so
-does the list of problems, which is why the wording is kept in one place.
+does the list of problems, which is why the wording is kept in one place. In each function, `lost` is the start of
+that error, which names the worker and how it ended.
 """
 
 import msgspec

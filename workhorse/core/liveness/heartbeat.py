@@ -22,10 +22,10 @@ log = logging.getLogger("workhorse.worker")
 
 T = TypeVar("T")
 
-# Fractions of `dead_after`
+# Multiples of `dead_after`
 BEAT_EVERY = 0.2
-TRUSTED_FOR = 0.6
-_LONGEST_HOLD_BACK = 3.0
+TRUSTED_FOR = 0.6  # After a beat, the worker can be sure for this long that no other takes it for dead.
+_LONGEST_HOLD_BACK = 3.0  # See `_died_in_turn`.
 
 
 class Heartbeat:
@@ -37,9 +37,10 @@ class Heartbeat:
         self._written_profile: Profile | None = None
         self._thread: HostThread | None = None
         self._conn: Connection | None = None
-        self.descriptor: int | None = None
+        self.descriptor: int | None = None  # That of the presence lock. A process that inherits it holds the lock too.
         self.has_lock = False
-        self._row_may_show_lock = False  # Others go by the row, which still shows a lock that has been lost.
+        # Other workers go by the row. If that says we have a lock which we have lost, they may find us dead.
+        self._row_may_show_lock = False
         self.is_failing = False
         self._holds_back = False  # It claims nothing yet; see `_died_in_turn`.
         self.beat_at = self._unbroken_since = time.monotonic()
@@ -77,14 +78,20 @@ class Heartbeat:
 
     @property
     def is_trusted(self) -> bool:
-        """Whether it may claim: nobody can take it for dead just yet. A file lock needs no heartbeat for that."""
+        """Whether it may claim jobs, because nobody can take it for dead just yet.
+
+        On SQLite that always holds: its presence lock is a file's, which no broken connection can end.
+        """
         if self._holds_back:
             return False
         return self._store.sql.single_writer or time.monotonic() - self.beat_at < self._dead_after * TRUSTED_FOR
 
     @property
     def could_be_replaced(self) -> bool:
-        """Without a presence lock it can only be found stalled, and keeps its jobs."""
+        """Whether other workers could take its jobs back if it fell silent.
+
+        With no presence lock it is never found dead, only stalled. It then keeps its jobs, but for `abandon_after`.
+        """
         return self._row_may_show_lock or self._abandon_after is not None
 
     @property
@@ -93,6 +100,7 @@ class Heartbeat:
 
     @property
     def unbroken_for(self) -> float:
+        """The seconds for which it has beaten without a gap, and so knows that the database was there for others."""
         now = time.monotonic()
         is_broken = self.is_failing or now - self.beat_at > self._dead_after * TRUSTED_FOR
         return 0.0 if is_broken else now - self._unbroken_since
@@ -112,7 +120,7 @@ class Heartbeat:
         except DatabaseError:
             self.is_failing = True
             if self._conn is not None and self._conn.closed:
-                self._disconnect()  # At once: the descriptor's number is free for others now.
+                self._disconnect()  # The system may reuse the descriptor's number, so it must be forgotten now.
             raise
         if not self.unbroken_for:
             self._unbroken_since = time.monotonic()
@@ -128,7 +136,7 @@ class Heartbeat:
             self._conn = self._store.connect()
         conn = self._conn
         if not self.has_lock and not conn.pooled:
-            # After a cut, the server may take a while to notice, and keeps the lock for the old session.
+            # After a lost connection, the server may take a while to notice, and keeps the old session's lock.
             self.has_lock = self._store.run_on(conn, lambda conn: sql.hold_presence(conn, token))
             self._row_may_show_lock |= self.has_lock
             self.descriptor = sql.presence_descriptor(conn, token) if self.has_lock else None
@@ -141,7 +149,7 @@ class Heartbeat:
             self._conn.close()
 
     def close(self) -> None:
-        """A row that cannot be removed stays, and its worker is found dead."""
+        """Removes the worker's row and frees its lock. If the row must stay, other workers later find it dead."""
         with contextlib.suppress(DatabaseError):
             self._store.write(self._leave, patience=2)
         self._disconnect()

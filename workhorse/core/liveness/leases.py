@@ -11,12 +11,15 @@ def take(conn: Connection, name: str, token: int, seconds: float) -> bool:
     """Takes or prolongs the lease. Returns False if another holds it."""
     now, length = conn.sql.now, round(seconds * SECOND)
     conn.execute(conn.sql.insert_if_absent(meta), {"name": name, "amount": 0})
-    # One that ends far later than any can was taken while the clock was ahead.
+    # A lease that ends more than twice its length from now was taken before the clock was set back. It counts as free.
     available = (meta.c.holder == token) | (meta.c.amount < now) | (meta.c.amount > now + 2 * length)
     taken = update(meta).where(meta.c.name == name, available).values(holder=token, amount=now + length)
     return conn.execute(taken).rowcount == 1
 
 
 def release(conn: Connection, token: int) -> None:
-    """Ends those of the holder's leases whose names end in "lease". Any other is meant to run out."""
+    """Frees a stopping worker's leases, so that another can take them at once.
+
+    That goes only for names that end in "lease". One with another name spaces work out, and must run its time.
+    """
     conn.execute(update(meta).where(meta.c.name.like("%lease"), meta.c.holder == token).values(amount=0))

@@ -9,7 +9,8 @@ from workhorse.model.attempts import Claim, Failure
 from workhorse.model.errors import JobCancelled, JobTimeout, WorkerLost
 from workhorse.model.times import SECOND
 from workhorse.schedules.declaration import COMMAND_PREFIX
-from workhorse.stacks.records import Key
+
+_Key = tuple[int, int]  # A job's id and its claim number.
 
 
 class Loss(NamedTuple):
@@ -18,17 +19,21 @@ class Loss(NamedTuple):
 
 
 def culprit_among(claims: Sequence[Claim], death: Death) -> Claim | None:
-    """Async jobs share a thread, so one of them is known only by its function's name in that thread's stack."""
+    """Returns the job that crashed the worker, if that is known.
+
+    Async jobs share a thread, so one of them is known only by its function's name in that thread's stack.
+    """
     found = [claim for claim in claims if claim.id == death.culprit]
     found = found or [claim for claim in claims if f" in {claim.name.rpartition('.')[2]}\n" in death.stack]
     return found[0] if len(found) == 1 else None
 
 
 def judge(
-    claims: Sequence[Claim], label: str, death: Death, given_up: Mapping[Key, Failure], cancelled: set[Key]
+    claims: Sequence[Claim], label: str, death: Death, given_up: Mapping[_Key, Failure], cancelled: set[_Key]
 ) -> dict[Claim, Loss]:
-    """`given_up` has the failures that the worker itself has given to the jobs that would not stop.
+    """Returns what each of a dead worker's started jobs fails with.
 
+    `given_up` has the failures that the worker itself has given to the jobs that would not stop.
     A job that is not to blame keeps its retries. One that has none is never run twice, so it fails in any case.
     """
     lost, culprit = f"worker lost: {label} {death.how}", culprit_among(claims, death)

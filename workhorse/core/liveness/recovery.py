@@ -35,12 +35,12 @@ _DEAD_WORKERS_STAY = timedelta(hours=1)
 
 @dataclass(frozen=True)
 class Rescuer:
-    """The worker that takes the jobs back."""
+    """What `recover` needs to know of the worker that takes the jobs back."""
 
     label: str
-    unbroken_for: float  # Seconds of its own heartbeats.
+    unbroken_for: float  # Seconds for which its own heartbeats have had no gap.
     settings: WorkerSettings
-    has_waited: bool  # It has waited for as long as a live worker needs to write its row again.
+    has_waited: bool  # It has watched the other worker for `dead_after`, in which a live one would have beaten.
     retry_delays: Mapping[str, float] = field(default_factory=dict)  # Those of the jobs that have their own, by name.
 
     def outcome_of_lost(self, claim: Claim, loss: losses.Loss) -> Outcome:
@@ -61,6 +61,11 @@ def took_effect(conn: Connection, recovered: Recovered, rescuer_label: str) -> b
 
 
 def recover(conn: Connection, worker_id: int, rescuer: Rescuer) -> Recovered | None:
+    """Takes back a worker's jobs. Returns None if it turns out to live, or if it is too early to tell.
+
+    A locked job has not begun, so it is put back even from a stalled worker. A started one fails, but only if the
+    worker is dead, or has been stalled for `abandon_after`.
+    """
     this = select(workers).where(workers.c.id == worker_id)
     row = conn.execute(this.with_for_update(skip_locked=True)).first()
     state, label, is_lost = "dead", f"worker {worker_id}", True
@@ -70,7 +75,8 @@ def recover(conn: Connection, worker_id: int, rescuer: Rescuer) -> Recovered | N
             conn.execute(update(workers).where(workers.c.id == worker_id).values(heartbeat_at=now))
             return None
         state, label = worker_rows.state_of(conn, row, now), f"{row.host}:{row.pid}"
-        # After an outage, the others get as long to come back as the rescuer has been back.
+        # After an outage of the database, every heartbeat is old. So the rescuer judges no other worker until it has
+        # itself been back for that worker's `dead_after`.
         is_too_early = rescuer.unbroken_for * SECOND < row.dead_after and not replacing.is_confirmed(row)
         if state not in ("dead", "stalled") or is_too_early:
             return None
@@ -117,7 +123,7 @@ class Recovery:
         self._context, self._store, self._me = context, context.store, heartbeat.me
         self._heartbeat, self._report = heartbeat, report
         self._suspect_since: dict[int, float] = {}
-        self._unreported: Recovered | None = None  # It is kept in case its commit's reply is lost.
+        self._unreported: Recovered | None = None  # Kept in case the reply to its commit is lost.
 
     def awaits_recovery(self) -> bool:
         """Whether a worker that has ended may hold jobs, which this one will get to take back."""
@@ -131,6 +137,7 @@ class Recovery:
         if self._unreported and store.read(took_effect, self._unreported, self._me.label):
             self._report_recovery()
         self._unreported = None
+        # A worker that has only just begun to beat deals only with the deaths that a supervisor has confirmed.
         is_young = self._heartbeat.unbroken_for < settings.dead_after
         now, suspects = time.monotonic(), store.read(replacing.confirmed if is_young else worker_rows.suspects)
         self._suspect_since = {id: self._suspect_since.get(id, now) for id in suspects if id != self._me.id}

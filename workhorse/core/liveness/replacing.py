@@ -35,14 +35,17 @@ class Request(NamedTuple):
 
 
 def ask(conn: Connection, worker_id: int) -> None:
-    """A worker that is well retires as it does for a drain."""
+    """Asks for the worker to be replaced. If it is well, it finishes its jobs and stops. Else its supervisor acts."""
     this = update(workers).where(worker.id == worker_id, worker.replace_asked_at.is_(None))
     conn.execute(this.values(drain_requested=1, replace_asked_at=conn.sql.now))
 
 
 @contextlib.contextmanager
 def asking_by_file(folder: Path | None, worker_id: int) -> Iterator[None]:
-    """A stuck worker may hold SQLite's write lock. Then the request cannot be written until it has been killed."""
+    """Makes the request through a file beside a SQLite database, for as long as the block lasts.
+
+    A stuck worker may hold the write lock. Then the request cannot be written to its row until it has been killed.
+    """
     with contextlib.ExitStack() as stack:
         if folder:
             with contextlib.suppress(OSError):
@@ -64,6 +67,7 @@ def is_stuck(conn: Connection, one: WorkerInfo) -> bool:
 
 
 def requests(conn: Connection, host: str) -> list[Request]:
+    """Returns the workers of this host that are to be replaced. Its supervisor asks."""
     found, now, folder = [], rows.now(conn), conn.sql.side_folder
     here = select(workers).where(worker.host == host, worker.state.in_(("running", "draining")))
     for row in conn.execute(here).all():
@@ -94,7 +98,7 @@ def note_death(conn: Connection, worker_id: int, pid: int, death: Death) -> Any:
 def confirm(conn: Connection, worker_id: int, pid: int, death: Death) -> bool:
     """Marks a worker as dead, on the word of the supervisor that saw it end.
 
-    Returns False while its presence lock is held: a command of its may still be on its way out.
+    Returns False while its presence lock is held: the guard of one of its commands may still be ending that.
     """
     if not (row := note_death(conn, worker_id, pid, death)):
         return True
@@ -115,5 +119,5 @@ def _confirmed(sql: Dialect) -> Any:
 
 
 def confirmed(conn: Connection) -> list[int]:
-    """Returns the replaced workers whose jobs any worker may take back at once, however young it is."""
+    """Returns the replaced workers whose jobs any worker may take back at once, even one that has just started."""
     return [id for (id,) in conn.rows(_confirmed)]

@@ -30,18 +30,18 @@ class Profile(msgspec.Struct, frozen=True):
     polling_interval: float = 0
     queues: Served = Served()
     job_names: frozenset[str] = frozenset()
-    schedules: dict[str, int] = {}
+    schedules: dict[str, int] = {}  # The fingerprint of each declaration, by key.
     queue_rules: dict[str, QueueRule] = {}
     heartbeat_thread: HostThread | None = None
     unfit_lanes: frozenset[str] = frozenset()  # See misfits.py.
     abandoned: tuple[int, ...] = ()  # The jobs that were taken from it, and whose threads still run.
-    revision: int = 0
+    revision: int = 0  # That of the tables, as its code knows them.
     max_wait: float | None = None
     release: str | None = None
     # The names of the arguments that each job accepts, as JSON. It stays undecoded, since few readers need it.
     parameters: msgspec.Raw = msgspec.Raw(b"{}")
     notifier_error: str | None = None
-    is_extra: bool = False
+    is_extra: bool = False  # Its supervisor has added it because of the load.
     # The jobs that it has given up: their ids, claim numbers, and what they fail with once it is gone.
     given_up: tuple[tuple[int, int, Failure], ...] = ()
     death: Death | None = None  # Its supervisor adds this.
@@ -67,7 +67,7 @@ class Identity(msgspec.Struct):
 def register(
     conn: Connection, me: Identity, *, has_lock: bool, state: str = "running", error: str | None = None
 ) -> int:
-    if me.slot:  # A failed boot is over once its slot boots, or fails anew.
+    if me.slot:  # This row replaces the one that an earlier failed boot left for the same seat.
         conn.execute(
             delete(workers).where(worker.state == "boot_failed", worker.host == me.host, worker.slot == me.slot)
         )
@@ -151,6 +151,7 @@ def clear_replaced(conn: Connection) -> None:
 def state_of(conn: Connection, row: Any, now: int) -> WorkerState:
     if row.state in ("dead", "boot_failed"):
         return row.state  # type: ignore[no-any-return]
+    # On SQLite a long write keeps heartbeats out of the table, so a worker also shows life through a file.
     other_sign = conn.sql.seconds_since_life(row.token)
     beat_age = abs(now - row.heartbeat_at)  # It lies in the future if the clock has stepped back.
     if beat_age <= row.dead_after or (other_sign is not None and other_sign * SECOND <= row.dead_after):

@@ -12,7 +12,8 @@ from workhorse.db.dialects.base import Dialect
 from workhorse.model.states import PARKED
 from workhorse.tables.schema import by_queue, const, nudges
 
-# For a queue that was moving: it comes before any backlog of new ones.
+# Nudges are served in the order of their priority. With this one, a queue that was already running does not wait
+# behind the nudges of a flood of enqueues.
 URGENT = -(2**31)
 
 nudge = nudges.c
@@ -43,7 +44,10 @@ def insert_for_next_jobs(sql: Dialect, is_priority_known: bool) -> Any:
 
 
 def add_for_next_job(conn: Connection, queues: Collection[str], priority: int | None) -> None:
-    """For queues whose job has ended. Their nudges hold up only claims that are less urgent than their next job."""
+    """Nudges queues in which a job has ended, each with the priority of its next job. None has that looked up.
+
+    A guarded claim yields to any more urgent nudge, so an URGENT one would stop all claims until the next poll.
+    """
     if priority is not None:
         add(conn, queues, priority)
     elif conn.sql.each("queues") is not None:
@@ -58,7 +62,10 @@ def _first(sql: Dialect) -> Any:
 
 
 def first(conn: Connection, count: int) -> dict[int, str]:
-    """Read without a lock: only the holder of a queue's lock removes its nudges."""
+    """Returns the queues of the most urgent nudges, by the nudges' ids.
+
+    It locks nothing, since a nudge is removed only by whoever has its queue's lock.
+    """
     return dict(conn.rows(_first, most=count))
 
 
@@ -67,7 +74,7 @@ def _delete(sql: Dialect) -> Any:
 
 
 def send_to_the_back(conn: Connection, noted: dict[int, str]) -> None:
-    """Replaces the nudges of queues that cannot be settled for now by one each, which stands in no other's way."""
+    """Replaces the nudges of queues that cannot be settled for now by one each, of the last priority."""
     remove(conn, list(noted))
     add(conn, set(noted.values()), LAST_PRIORITY)
 

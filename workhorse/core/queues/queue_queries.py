@@ -31,6 +31,7 @@ def _names(sql: Dialect, phase: str | None, has_after: bool) -> Any:
 
 
 def names_in_phase(conn: Connection, phase: str | None, after: str | None, limit: int | None) -> list[str]:
+    """The queues that have jobs in this phase, by name. With no phase, those in which a job has a slot."""
     start = {"after": after} if after else {}
     return [name for (name,) in conn.rows((_names, phase, bool(after)), most=limit or _NO_LIMIT, **start)]
 
@@ -41,7 +42,10 @@ def occupants(conn: Connection, queues: Sequence[str]) -> list[Job]:
 
 
 def _measure(line: Any, with_earliest: bool) -> Any:
-    """The index alone gives the count. A time needs the row, so only the front of the line is asked for it."""
+    """Selects how many jobs a line has, and when its first ones fell due.
+
+    The index alone gives the count. A time needs the job's row, so only a few jobs at the front are asked for it.
+    """
     line = line.order_by(job.priority, job.id)
     (perform_at,) = line.with_only_columns(job.perform_at).limit(most("front")).subquery().c
     earliest = select(func.min(perform_at)).scalar_subquery() if with_earliest else null()
@@ -68,7 +72,7 @@ def depths(conn: Connection, queues: Sequence[str], cap: int) -> dict[tuple[str,
 
 
 def busiest(conn: Connection, limit: int, sample: int = 2_000) -> list[str]:
-    """The queues with most jobs among those at the two ends of all lines."""
+    """Estimates which queues have most jobs, from a sample of the first and the last of all parked jobs."""
     sizes: Counter[str] = Counter()
     for order in ((job.sort_key, job.id), (job.sort_key.desc(), job.id.desc())):
         ends = conn.sql.using(select(job.queue), by_phase).where(indexed_phase(PARKED)).order_by(*order)
@@ -94,7 +98,10 @@ def _lane_depth(sql: Dialect) -> Any:
 
 
 def unqueued_later(conn: Connection, cap: int) -> Count:
-    """No index sets them apart, so this looks at no more than `cap` of all the jobs that are not due yet."""
+    """Counts the jobs with no queue that are not due yet.
+
+    No index sets them apart from those with a queue, so this looks only at the first `cap` of both kinds.
+    """
     soonest = conn.sql.using(select(job.queue), by_phase).where(indexed_phase(LATER)).order_by(job.sort_key, job.id)
     (queue,) = soonest.limit(cap + 1).subquery().c
     seen, named = conn.execute(select(func.count(), func.count(queue))).one()

@@ -47,7 +47,8 @@ from workhorse.tables.schema import (
 settings_version = select(meta.c.amount).where(meta.c.name == "queue_settings")
 
 _QUEUES_PER_READ = 16
-# The worker that has set a rate's timer is on time for it. The others come later, so that they do not all compete.
+# The worker that has set a rate's timer polls for it on time. The others poll this much later, so that they do not
+# all compete for the queue.
 _LEFT_TO_ITS_SETTER = SECOND // 25
 _CHANGES: dict[str, Statement] = {
     "park": transitions.park,
@@ -59,8 +60,8 @@ _CHANGES: dict[str, Statement] = {
 @dataclass
 class Settled:
     busy: set[str] = field(default_factory=set)  # Someone else was at work on these queues, so they are not settled.
-    kept_waiting: set[str] = field(default_factory=set)  # Of those, the ones that an application may hold for long.
-    ready: list[ReadyJob] = field(default_factory=list)  # All ready jobs of the others, each queue's in their order.
+    kept_waiting: set[str] = field(default_factory=set)  # Of those, the ones with a locked shared job. That may last.
+    ready: list[ReadyJob] = field(default_factory=list)  # All ready jobs of the settled queues, in order.
     made_ready: set[int] = field(default_factory=set)
     # For queues with a rate: the seconds until the first may start more jobs, and those that wait for such a time.
     again_in: float = math.inf
@@ -140,7 +141,8 @@ class Settler:
         self._own_wake_at = 0  # The last time at which this worker has set a rate's timer to run out.
 
     def forget_settings(self) -> None:
-        self._version, self._watches_starts = -1, False
+        self._version = -1
+        self._watches_starts = False  # Whether any queue must be settled when its jobs start, as one with a rate must.
         self._settings = QueueSettings({}, frozenset())
 
     def timer(self, first_wake_at: int) -> Timer:
@@ -177,7 +179,7 @@ class Settler:
         queues = {one.queue for one in claims if one.queue is not None}
         if settled:
             queues -= settled.throttled  # Their timer will have them settled.
-        if self._version < 0:  # Before it has read the rules, any queue may be such a one.
+        if self._version < 0:  # It has not read the rules yet, so any of the queues may need it.
             return list(queues)
         return [
             queue for queue in queues if self._watches_starts and self._settings.rule(queue).is_settled_after_starts
@@ -188,6 +190,7 @@ class Settler:
         return {queue: Limit.of(rule.rate, rule.burst) for queue, rule in rules.items() if rule.rate}
 
     def _lock(self, conn: Connection, queues: Collection[str]) -> list[str]:
+        """Returns the queues whose locks it got. It reloads the settings if a lock's row shows a newer version."""
         ids = {queue: lock_id(queue) for queue in queues}
         versions: dict[int, int] = {}
         for batch in batches(list(set(ids.values()))):
@@ -244,7 +247,8 @@ class Settler:
         settled.busy.update(place.queue for place in locked)
         settled.kept_waiting.update(place.queue for place in locked if place.is_shared)
         left = {one.id for one in locked}
-        # Such a job may still have a serial queue's only slot, as from before a retry.
+        # A job that could not be changed may fill its queue: it stays ready, or has a serial queue's only slot from
+        # before a retry. No other job of that queue is made ready now.
         occupied = {one.queue for one in locked if one.phase == READY or one.slot == 0}
         for change, statement in _CHANGES.items():
             gives_a_turn = change not in ("park", "take slot")
