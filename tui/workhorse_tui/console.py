@@ -62,7 +62,7 @@ class ConsoleApp(App[None], inherit_bindings=False):
         self.repeatable: list[Key] = []
         self.crash: Exception | None = None
         self._message: tuple[Line, float] = ([], 0)
-        self._held_keys: list[str] | None = None  # These came while the work of `before_next_key` ran.
+        self._held_keys: list[str] | None = None  # Keys that wait for the work of `before_next_key` to end.
         self._navigation = Navigation(self)
         self._header = Header(session, self.refresher, self._navigation.names)
         self._key_bar = KeyBar(self._draw_keys, id="keys")

@@ -27,7 +27,8 @@ class Console(Protocol):
     dialog: Dialog | None  # While a dialog or a prompt is set, it is shown and gets the keys.
     prompt: Prompt | None
     is_quitting: bool
-    repeatable: list[Key]  # These still work as the next key, while the last message shows, if their row has gone.
+    # An action may remove its own row from the screen. These keys can repeat it for as long as its message shows.
+    repeatable: list[Key]
 
     def open(self, view: "View") -> None:
         """Shows a view in front of the present one, until Esc closes it."""

@@ -45,8 +45,8 @@ class Feed(Generic[T]):
         self.error: WorkhorseError | None = None
         self.read_at: float | None = None
         self.due_at = 0.0
-        self.version = 0  # It counts the calls of `reread`.
-        self.question = 0  # It counts those of `restart`.
+        self.version = 0  # Each `reread` raises it, so that the result of an earlier read is dropped.
+        self.question = 0  # Each `restart` raises it, so that a slow read for an old filter is left behind.
         self.is_wanted = True
         self._costs: deque[float] = deque(maxlen=2)
 

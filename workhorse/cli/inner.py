@@ -108,7 +108,7 @@ def _work(sources: dict[str, Any], seat: str, descriptor: int) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # No job fails because the terminal lacks a character.
     with MainLoop() as loop:
-        from workhorse.supervisor.worker_process import SupervisedWorker
+        from workhorse.supervisor.supervised import SupervisedWorker
 
         loop.was_clean = SupervisedWorker(seat, descriptor, loop).work(partial(_settings, sources))
     return loop.exit_status
@@ -117,9 +117,9 @@ def _work(sources: dict[str, Any], seat: str, descriptor: int) -> int:
 def _plan(sources: dict[str, Any], descriptor: int) -> int:
     """Reads the settings for a supervisor."""
     from workhorse.runners.programs.line import Line
-    from workhorse.supervisor.deployment import answer_question
+    from workhorse.supervisor.deployment import answer_request
 
-    answer_question(partial(_settings, sources), Line.inherited(descriptor))
+    answer_request(partial(_settings, sources), Line.inherited(descriptor))
     return 0
 
 

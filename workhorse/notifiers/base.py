@@ -1,6 +1,7 @@
-"""What a notifier is, and the threads that the built-in ones share."""
+"""What a notifier is, the threads that the built-in ones share, and how their failures are reported."""
 
 import atexit
+import logging
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -8,7 +9,9 @@ from collections.abc import Callable
 
 from workhorse.db import forks
 from workhorse.db.on_demand import OnDemandThread
-from workhorse.notifiers.outage import Outage
+from workhorse.model.text import MAX_SUMMARY, storable, without_passwords
+
+log = logging.getLogger("workhorse.notifier")
 
 CHANNEL = "workhorse"
 # Seconds
@@ -48,7 +51,7 @@ class BackgroundNotifier(Notifier, forks.ForkAware, ABC):
         self._wanted, self._stopped = threading.Event(), threading.Event()
         self._sending = threading.Lock()
         self._sender = OnDemandThread("workhorse-notify", self._keep_sending, self._wanted.is_set)
-        self.outage = Outage(type(self).__name__)
+        self.failures = FailureReport(type(self).__name__)
 
     def notify(self) -> None:
         if not self._wanted.is_set():
@@ -66,11 +69,11 @@ class BackgroundNotifier(Notifier, forks.ForkAware, ABC):
         with self._sending:
             is_wanted = self._wanted.is_set()
             self._wanted.clear()
-            return not is_wanted or self.outage.call(self.send)
+            return not is_wanted or self.failures.call(self.send)
 
     def start(self, wake: Callable[[], None]) -> None:
         self._stopped = threading.Event()
-        self.outage.end()  # The new worker is to hear of an outage that began before it.
+        self.failures.end()  # The new worker is to hear of an outage that began before it.
         arguments = (wake, self._stopped)
         threading.Thread(target=self._keep_listening, args=arguments, name="workhorse-listen", daemon=True).start()
 
@@ -84,8 +87,45 @@ class BackgroundNotifier(Notifier, forks.ForkAware, ABC):
             nonlocal is_listening
             if not is_listening:
                 is_listening = True
-                self.outage.end()
+                self.failures.end()
             wake()
 
-        while not self.outage.call(self.listen, heard, stopped) and not stopped.wait(_BETWEEN_CONNECTS):
+        while not self.failures.call(self.listen, heard, stopped) and not stopped.wait(_BETWEEN_CONNECTS):
             is_listening = False
+
+
+class FailureReport:
+    """Reports a notifier's failure once, however many calls fail before it works again."""
+
+    def __init__(self, notifier_name: str) -> None:
+        self.on_error: Callable[[Exception], object] = lambda error: None
+        self._notifier_name = notifier_name
+        self._failing: set[Callable[..., None]] = set()
+        self._changing = threading.Lock()
+        self._first_error = ""
+
+    @property
+    def reason(self) -> str | None:
+        """Why the notifier does not work, or None while it does."""
+        return self._first_error if self._failing else None
+
+    def call(self, method: Callable[..., None], *args: object) -> bool:
+        """Calls one of the notifier's methods, and returns whether it worked."""
+        try:
+            method(*args)
+        except Exception as error:
+            with self._changing:
+                is_news = not self._failing
+                if is_news:
+                    self._first_error = storable(without_passwords(f"{self._notifier_name}: {error!r}"), MAX_SUMMARY)
+                self._failing.add(method)
+            level = logging.WARNING if is_news else logging.DEBUG
+            log.log(level, "%s failed; workers find jobs by polling: %r", self._notifier_name, error)
+            if is_news:
+                self.on_error(error)
+            return False
+        self._failing.discard(method)
+        return True
+
+    def end(self) -> None:
+        self._failing.clear()

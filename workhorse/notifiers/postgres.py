@@ -5,8 +5,7 @@ import threading
 from collections.abc import Callable
 
 from workhorse.db.database import Database
-from workhorse.notifiers.base import CHANNEL, BackgroundNotifier
-from workhorse.notifiers.outage import log
+from workhorse.notifiers.base import CHANNEL, BackgroundNotifier, log
 
 
 class PostgresNotifier(BackgroundNotifier):

@@ -1,7 +1,5 @@
 """Running a command job under its guard."""
 
-import contextlib
-import os
 import signal
 from collections.abc import Callable
 from typing import Any
@@ -23,9 +21,7 @@ class CommandRunner:
         self.context = context
         self.presence = presence
         self._stopping = context.stopping
-        self._folder: str | None = None  # Commands begin here, even after a job has changed the folder.
-        with contextlib.suppress(FileNotFoundError):
-            self._folder = os.getcwd()
+        self._folder = guard.current_folder()  # Commands begin here, even after a job has changed the folder.
         self._hurried_grace = guard.hurried_grace(context.settings.dead_after)
 
     def run(self, attempt: Attempt) -> None:

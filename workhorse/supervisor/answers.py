@@ -18,7 +18,7 @@ from workhorse.model import settings_files
 from workhorse.model.errors import WorkhorseError
 from workhorse.runners.process.recipe import Sources
 from workhorse.runners.programs.line import Line
-from workhorse.supervisor.children import Answer, Ask
+from workhorse.supervisor.workers import Answer, Ask
 
 log = logging.getLogger("workhorse.supervisor")
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from workhorse.model.errors import Refused
-from workhorse.supervisor.children import Program
 from workhorse.supervisor.state_folder import ProcessStatus, StateFolder
+from workhorse.supervisor.workers import Program
 
 # Seconds
 _LOOK_EVERY = 0.02

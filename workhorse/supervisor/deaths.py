@@ -12,8 +12,10 @@ from pathlib import Path
 from workhorse.core.liveness.deaths import Death
 from workhorse.model.errors import WorkhorseError
 from workhorse.model.text import storable
-from workhorse.supervisor.children import Child
+from workhorse.runners.programs.guard import signal_name
+from workhorse.supervisor.main_loop import in_background
 from workhorse.supervisor.questions import Questions
+from workhorse.supervisor.workers import WorkerProcess
 
 log = logging.getLogger("workhorse.supervisor")
 
@@ -39,17 +41,15 @@ class Deaths:
         if time.monotonic() > self._counted_at + _COUNT_EVERY:
             self._count_memory_kills()
 
-    def report(self, child: Child) -> None:
+    def report(self, worker: WorkerProcess) -> None:
         """Call it when a worker has ended. One that has left in order holds no job, and needs no report."""
-        if not (child.worker_id and (death := self._death_of(child))):
+        if not (worker.worker_id and (death := self._death_of(worker))):
             return
         if death.stack:
             where = f"job {death.culprit}" if death.culprit else "a thread"
             calls = " <- ".join(map(str.strip, death.stack.splitlines()[:_LOGGED_FRAMES]))
-            log.error("%s: pid %s crashed in %s, at %s", child.seat, child.pid, where, calls)
-        report = threading.Thread(target=self._confirm, args=(child, death), daemon=True)
-        with contextlib.suppress(RuntimeError):  # The system may grant no more threads.
-            report.start()
+            log.error("%s: pid %s crashed in %s, at %s", worker.seat, worker.pid, where, calls)
+        if report := in_background(self._confirm, worker, death):
             self._reports = [*filter(threading.Thread.is_alive, self._reports), report]
 
     def wait_for_reports(self) -> None:
@@ -57,13 +57,13 @@ class Deaths:
         for report in self._reports:
             report.join(max(until - time.monotonic(), 0))
 
-    def _death_of(self, child: Child) -> Death | None:
-        record, status = child.record, child.process.returncode
-        if child.death:
-            return child.death
-        if child.is_replaced:
+    def _death_of(self, worker: WorkerProcess) -> Death | None:
+        record, status = worker.record, worker.process.returncode
+        if worker.death:
+            return worker.death
+        if worker.is_replaced:
             return Death("died when an operator had it replaced")
-        if child.is_killed or record.has_left_in_order:
+        if worker.is_killed or record.has_left_in_order:
             return None
         culprit, stack = record.crashed_thread() if -status in _FAULTS else (None, "")
         return Death(self._how(status), True, culprit or record.suspect, storable(stack, 8_000))
@@ -74,7 +74,7 @@ class Deaths:
         self._count_memory_kills()
         if -status == signal.SIGKILL and time.monotonic() - self._memory_kill_at < _TIME_TO_DIE:
             return "was killed by the kernel for lack of memory (SIGKILL)"
-        name = next((one.name for one in signal.Signals if one == -status), f"signal {-status}")
+        name = signal_name(-status)
         return f"was killed by {name}" + ("" if -status == signal.SIGKILL else f" ({signal.strsignal(-status)})")
 
     def _count_memory_kills(self) -> None:
@@ -83,15 +83,15 @@ class Deaths:
         if self._memory_kills > before:
             self._memory_kill_at = self._counted_at
 
-    def _confirm(self, child: Child, death: Death) -> None:
+    def _confirm(self, worker: WorkerProcess, death: Death) -> None:
         """Tries until the worker's presence lock is free: a command of its may still be on its way out."""
         pause, give_up_at = _FIRST_PAUSE, time.monotonic() + _KEEP_TRYING_FOR
         while time.monotonic() < give_up_at:
             try:
-                if self._questions.ask("confirm_death", child.worker_id, child.pid, death):
+                if self._questions.ask("confirm_death", worker.worker_id, worker.pid, death):
                     return
             except WorkhorseError as error:
-                log.debug("%s: the end of pid %s is not in the database: %s", child.seat, child.pid, error)
+                log.debug("%s: the end of pid %s is not in the database: %s", worker.seat, worker.pid, error)
             time.sleep(pause)
             pause = min(1.5 * pause, _LONGEST_PAUSE)
 

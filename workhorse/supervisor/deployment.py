@@ -15,21 +15,21 @@ from workhorse.model.settings_files import working_folder
 from workhorse.model.text import refuse_unknown
 from workhorse.runners.programs.line import Line
 from workhorse.schedules import command_warnings
-from workhorse.supervisor.children import Program
-from workhorse.supervisor.plan import Plan, Question, RunOptions, Setup, program_for
+from workhorse.supervisor.plan import PlanRequest, RunOptions, RunPlan, Setup, program_for
 from workhorse.supervisor.state_folder import StateFolder
+from workhorse.supervisor.workers import Program
 
 _DEFAULT_GROUP = "worker"
 
 
-def answer_question(find_config: Callable[[], Config], line: Line) -> None:
+def answer_request(find_config: Callable[[], Config], line: Line) -> None:
     """Makes a plan for the supervisor at the other end of the line."""
     if not (message := line.receive()):
         return
-    question = msgspec.convert(message, Question)
-    state = StateFolder(Path(question.daemon_state)) if question.daemon_state else None
+    request = msgspec.convert(message, PlanRequest)
+    state = StateFolder(Path(request.daemon_state)) if request.daemon_state else None
     try:
-        line.send(msgspec.to_builtins(Deployment(find_config(), question.options, state).plan()))
+        line.send(msgspec.to_builtins(Deployment(find_config(), request.options, state).plan()))
     except (WorkhorseError, OSError) as error:
         line.send(str(error))
 
@@ -64,7 +64,7 @@ class Deployment:
             "take_output": self.daemon_state is not None,
         }
 
-    def plan(self) -> Plan:
+    def plan(self) -> RunPlan:
         config, file = self.config, self.file
         warnings = command_warnings.find(config, config.check())
         database = config.database or (None if config.app else config.operator_app().engine.url)
@@ -84,7 +84,7 @@ class Deployment:
             for group in self.groups
             for number in range(1 if group.processes == "auto" else group.processes)
         }
-        return Plan(seats, config.boot_timeout, setup, self.grows)
+        return RunPlan(seats, config.boot_timeout, setup, self.grows)
 
     @property
     def grows(self) -> Literal["never", "by_default", "as_asked"]:

@@ -4,10 +4,8 @@ Python runs one thread at a time, so a worker can use only one core. More worker
 holds the jobs up. Jobs that wait never add workers, since what they wait for has limits that we cannot see.
 """
 
-import contextlib
 import logging
 import math
-import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,9 +14,9 @@ import psutil
 
 from workhorse.model.errors import WorkhorseError
 from workhorse.supervisor import machine
-from workhorse.supervisor.children import Child
-from workhorse.supervisor.main_loop import MainLoop
+from workhorse.supervisor.main_loop import MainLoop, in_background
 from workhorse.supervisor.questions import Questions
+from workhorse.supervisor.workers import WorkerProcess
 
 log = logging.getLogger("workhorse.supervisor")
 
@@ -37,13 +35,13 @@ class Growth:
 
     def __init__(self, questions: Questions, loop: MainLoop, resize: Callable[[int], None]) -> None:
         self._questions, self._loop, self._resize = questions, loop, resize
-        self._cpu_seconds: dict[Child, float] = {}
+        self._cpu_seconds: dict[WorkerProcess, float] = {}
         self._looked_at = self._period_began_at = time.monotonic()
         self._used_in_period = self._grow_from = 0.0
         self._is_asking = False
         self._hindrance: str | None = None
 
-    def look(self, workers: Sequence[Child]) -> None:
+    def look(self, workers: Sequence[WorkerProcess]) -> None:
         """Takes the workers of all seats, once each of them has polled. The one that always stays comes first."""
         now = time.monotonic()
         if now - self._looked_at < LOOK_EVERY:
@@ -66,18 +64,16 @@ class Growth:
         """An extra worker could not boot. Another would likely fail too, and only take CPU from the jobs."""
         self._grow_from = time.monotonic() + PERIOD
 
-    def _try_to_double(self, workers: Sequence[Child]) -> None:
+    def _try_to_double(self, workers: Sequence[WorkerProcess]) -> None:
         wanted = min(len(workers), min(machine.cores(), MOST_WORKERS) - len(workers))
         if wanted <= 0:
             return
         if (wanted := min(wanted, _room_in_memory(workers))) <= 0:
             self._grow(0, "too little memory is left")
             return
-        with contextlib.suppress(RuntimeError):  # The system may grant no more threads.
-            threading.Thread(target=self._ask, args=(list(workers), wanted), daemon=True).start()
-            self._is_asking = True
+        self._is_asking = in_background(self._ask, list(workers), wanted) is not None
 
-    def _ask(self, workers: list[Child], wanted: int) -> None:
+    def _ask(self, workers: list[WorkerProcess], wanted: int) -> None:
         """Only a worker knows whether jobs are due, what the server has left, and whether its files have changed."""
         try:
             count, hindrance = self._questions.ask_worker(workers[0], "room", wanted)
@@ -85,7 +81,7 @@ class Growth:
             count, hindrance = 0, str(error)
         self._loop.call_soon(partial(self._answered, workers, count, hindrance))
 
-    def _answered(self, workers: list[Child], count: int, hindrance: str | None) -> None:
+    def _answered(self, workers: list[WorkerProcess], count: int, hindrance: str | None) -> None:
         self._is_asking = False
         if workers == list(self._cpu_seconds) and not any(worker.is_leaving for worker in workers):
             self._grow(count, hindrance)
@@ -98,7 +94,7 @@ class Growth:
             self._resize(count)
 
 
-def _cpu_seconds(worker: Child) -> float:
+def _cpu_seconds(worker: WorkerProcess) -> float:
     """Leaves out the worker's children, which have cores of their own."""
     try:
         times = psutil.Process(worker.pid).cpu_times()
@@ -107,7 +103,7 @@ def _cpu_seconds(worker: Child) -> float:
     return times.user + times.system
 
 
-def _room_in_memory(workers: Sequence[Child]) -> int:
+def _room_in_memory(workers: Sequence[WorkerProcess]) -> int:
     try:
         largest = max(psutil.Process(worker.pid).memory_info().rss for worker in workers)
     except psutil.Error:

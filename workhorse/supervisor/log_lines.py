@@ -16,7 +16,7 @@ _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _DEEPEST_VALUE = 6
 
 
-class Job(Protocol):
+class RunningJob(Protocol):
     """The job that a record comes from."""
 
     @property
@@ -26,7 +26,7 @@ class Job(Protocol):
     def name(self) -> str: ...
 
 
-def as_text(record: logging.LogRecord, job: Job | None = None) -> str:
+def as_text(record: logging.LogRecord, job: RunningJob | None = None) -> str:
     """Makes one line, and indents a traceback, so that no message can pose as another record."""
     message = _message(record) if is_ours(record.name) else f"{record.name}: {_message(record)}"
     if job:
@@ -47,7 +47,7 @@ def infos_as_text(messages: Sequence[str]) -> str:
     return "".join([f"{head}{message}\n" for message in messages])
 
 
-def as_json(record: logging.LogRecord, job: Job | None = None) -> str:
+def as_json(record: logging.LogRecord, job: RunningJob | None = None) -> str:
     fields: dict[str, Any] = {
         "time": _time(record.created),
         "level": record.levelname.lower(),

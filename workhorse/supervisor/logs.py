@@ -26,7 +26,7 @@ def set_up(
     format: LogFormat = "text",
     level: LogLevel = "info",
     take_output: bool = False,
-    running_job: Callable[[], log_lines.Job | None] = lambda: None,
+    running_job: Callable[[], log_lines.RunningJob | None] = lambda: None,
 ) -> None:
     """Sends the log to `path`, or else to stderr.
 
@@ -95,7 +95,7 @@ class _Log:
     """Writes the records. If a handler of the application shares its stream, only one of the two writes each."""
 
     def __init__(
-        self, target: _Target, format: LogFormat, level: int, running_job: Callable[[], log_lines.Job | None]
+        self, target: _Target, format: LogFormat, level: int, running_job: Callable[[], log_lines.RunningJob | None]
     ) -> None:
         self.target = target
         self._running_job = running_job

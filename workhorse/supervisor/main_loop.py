@@ -22,6 +22,16 @@ _TICK = 0.5
 _TIME_TO_EXIT = 5.0
 
 
+def in_background(work: Callable[..., object], *arguments: object) -> threading.Thread | None:
+    """Runs work that may hang, such as a call to the database. Returns None if the system grants no more threads."""
+    thread = threading.Thread(target=work, args=arguments, name="workhorse-background", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread
+
+
 class Interrupted(BaseException):
     """TERM or INT came while there was nothing to finish."""
 

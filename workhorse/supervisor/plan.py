@@ -15,10 +15,9 @@ from workhorse.model.errors import InvalidInput
 from workhorse.model.settings import Processes, WorkerOptions, checked_processes
 from workhorse.model.settings_files import working_folder
 from workhorse.model.values import read_log_level, read_path
-from workhorse.runners.programs.line import readable
 from workhorse.supervisor import state_folder
-from workhorse.supervisor.children import Program
 from workhorse.supervisor.state_folder import StateFolder
+from workhorse.supervisor.workers import Program
 
 _FILE_KEYS = ("log_file", "log_format", "log_level", "metrics_port", "metrics_host")
 _LONGEST_WAIT = 60  # Seconds
@@ -78,7 +77,7 @@ class Setup(msgspec.Struct, frozen=True):
     needs_first_boot: bool  # Whether `run` ends with the error of its first worker, instead of trying another.
 
 
-class Plan(msgspec.Struct, frozen=True):
+class RunPlan(msgspec.Struct, frozen=True):
     seats: dict[str, dict[str, Any]]  # Each has its options for `app.worker()`.
     boot_timeout: float
     setup: Setup
@@ -86,21 +85,21 @@ class Plan(msgspec.Struct, frozen=True):
     grows: Literal["never", "by_default", "as_asked"] = "never"
 
 
-class Question(msgspec.Struct, frozen=True):
+class PlanRequest(msgspec.Struct, frozen=True):
     """The one message to the process that plans. It answers with a plan, or with the text of an error."""
 
     options: RunOptions
     daemon_state: str | None = None
 
-    def ask(self, program: Program) -> Plan:
+    def ask(self, program: Program) -> RunPlan:
         process, line = program.start_with_line("plan")
         with contextlib.closing(line), process:
             line.send(msgspec.to_builtins(self))
-            answer = line.receive() if readable(line.fileno(), within_ms=_LONGEST_WAIT * 1_000) else None
+            answer = line.receive_within(_LONGEST_WAIT)
             process.kill()
         if not isinstance(answer, dict):
             raise InvalidInput(answer or "the process that reads the settings gave no answer")
-        return msgspec.convert(answer, Plan)
+        return msgspec.convert(answer, RunPlan)
 
 
 def program_for(python: str, folders: list[str], *, database: str | None = None, **sources: object) -> Program:

@@ -16,8 +16,9 @@ from typing import Any
 import msgspec
 
 from workhorse.model.errors import DatabaseError, WorkhorseError
-from workhorse.runners.programs.line import Line, readable
-from workhorse.supervisor.children import Answer, Ask, Child, Program
+from workhorse.runners.programs.line import Line
+from workhorse.supervisor.main_loop import in_background
+from workhorse.supervisor.workers import Answer, Ask, Program, WorkerProcess
 
 log = logging.getLogger("workhorse.supervisor")
 
@@ -35,7 +36,7 @@ class _NoAnswer(DatabaseError):
 class Questions:
     """Asking waits for the answer, so it is never done in the main thread."""
 
-    def __init__(self, program: Program, url: str | None, workers: Callable[[], Sequence[Child]]) -> None:
+    def __init__(self, program: Program, url: str | None, workers: Callable[[], Sequence[WorkerProcess]]) -> None:
         self._program, self._url, self._workers = program, url, workers
         self._numbers = itertools.count()
         self._deputy: tuple[subprocess.Popen[bytes], Line] | None = None
@@ -46,7 +47,7 @@ class Questions:
     def learn_url(self, url: str) -> None:
         self._url = self._url or url
 
-    def ask(self, question: str, *arguments: object, besides: Child | None = None) -> Any:
+    def ask(self, question: str, *arguments: object, besides: WorkerProcess | None = None) -> Any:
         """`besides` is a worker that is known to be stalled."""
         for worker in reversed(self._workers()):
             if worker.ready and not worker.is_silent and worker is not besides:
@@ -55,7 +56,7 @@ class Questions:
         with self._one_at_a_time:
             return self._ask_deputy(Ask(0, question, list(arguments)))
 
-    def ask_worker(self, worker: Child, question: str, *arguments: object) -> Any:
+    def ask_worker(self, worker: WorkerProcess, question: str, *arguments: object) -> Any:
         asked, give_up_at = Ask(next(self._numbers), question, list(arguments)), time.monotonic() + _LONGEST_WAIT
         with worker.asking(asked) as wait_for_answer:
             while not (answer := wait_for_answer(_LOOK_EVERY)):
@@ -72,10 +73,7 @@ class Questions:
             except WorkhorseError as error:
                 log.debug("%s is not in the database: %s", question, error)
 
-        with contextlib.suppress(RuntimeError):  # The system may grant no more threads.
-            thread = threading.Thread(target=ask, daemon=True)
-            thread.start()
-            self._last_told = thread
+        self._last_told = in_background(ask) or self._last_told
 
     def dismiss_idle_deputy(self) -> None:
         if time.monotonic() - self._deputy_asked_at > _DEPUTY_STAYS_FOR and self._one_at_a_time.acquire(blocking=False):
@@ -99,7 +97,7 @@ class Questions:
             self._deputy[1].send(self._url)
         line = self._deputy[1]
         line.send(msgspec.to_builtins(asked))
-        answer = line.receive() if readable(line.fileno(), within_ms=_LONGEST_WAIT * 1_000) else None
+        answer = line.receive_within(_LONGEST_WAIT)
         self._deputy_asked_at = time.monotonic()
         if answer is None:
             self._dismiss_deputy()

@@ -2,18 +2,22 @@
 
 import contextlib
 import fcntl
+import logging
 import os
+import signal
 import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 import psutil
 
 from workhorse.model import settings_files
 from workhorse.model.errors import Refused
+
+log = logging.getLogger("workhorse.supervisor")
 
 T = TypeVar("T")
 
@@ -179,3 +183,42 @@ def _holder_pid(path: Path) -> int | None:
     except FileNotFoundError:
         return None
     return None if answer["type"] == fcntl.F_UNLCK else int(answer["pid"])
+
+
+class StateLock:
+    """A supervisor's hold on its state folder, which somebody may delete at any time."""
+
+    def __init__(self, state: StateFolder, lock: Lock) -> None:
+        self.state = state
+        self._has_given_way = False
+        self._lock = lock
+        self._start_options = read(state.start_options, dict[str, Any])
+        self._published: Roster | None = None
+
+    def renew(self) -> bool:
+        """Puts a deleted folder back, or stops this process if a command came first. Returns True if it did either."""
+        if self._has_given_way or self._lock.is_held:
+            return False
+        try:
+            with holding(self.state.command_lock):  # A command may be starting another supervisor.
+                self._has_given_way = self.state.stopped_mark.exists() or bool(self.state.supervisor())
+                if not self._has_given_way:
+                    self._lock.take()
+        except (Refused, OSError):
+            return False
+        if self._has_given_way:
+            log.warning("the state folder was deleted, and this supervisor gives way to a later start or stop")
+            signal.raise_signal(signal.SIGTERM)
+        else:
+            log.warning("the state folder was deleted, and is put back: %s", self.state.path)
+        return True
+
+    def publish(self, roster: Roster) -> None:
+        with contextlib.suppress(OSError):  # A full disk must not end the workers. The next call tries again.
+            if not self._lock.is_held:
+                return
+            if self._start_options and not self.state.start_options.exists():
+                write(self.state.start_options, self._start_options)
+            if roster != self._published or not self.state.roster.exists():
+                write(self.state.roster, roster)
+                self._published = roster

@@ -19,7 +19,7 @@ _ORDERS_A_MINUTE = 22
 def invent_past(shop: Shop, now: datetime) -> None:
     """Declares the night's schedules, and records what they and the shop's jobs did."""
     night = now.replace(hour=2, minute=0, second=0, microsecond=0)
-    if not 2 * _HOUR < now - night < 22 * _HOUR:  # That night would lie at the edge of the timeline.
+    if not 2 * _HOUR < now - night < 22 * _HOUR:  # At 02:00 the outage would be at the timeline's edge.
         night = now.replace(minute=0, second=0, microsecond=0) - 12 * _HOUR
     shop.declare_night(night.hour)
     outage = Outage(night + 10 * _MINUTE, night + 50 * _MINUTE)

@@ -96,7 +96,7 @@ def _suspend(process: "subprocess.Popen[bytes]", write: Callable[[], object]) ->
             writing = pool.submit(write)
             if wait([writing], timeout=0.3).done:
                 return
-            process.send_signal(signal.SIGCONT)  # The process holds SQLite's write lock, so it must go on.
+            process.send_signal(signal.SIGCONT)  # It was stopped with SQLite's write lock, so let it release that.
             writing.result()
 
 

@@ -34,7 +34,7 @@ def remedy_keys(console: Console, problem: Problem) -> list[Key]:
 def cure(console: Console, problem: Problem) -> list[Key]:
     """Returns the one key to show beside a problem, or none if its remedy lies outside the console."""
     keys = [key for key in remedy_keys(console, problem) if key.in_bar]
-    if problem.kind == "slowdown":  # A pause is no cure for it.
+    if problem.kind == "slowdown":  # Pausing slow jobs does not make them faster, so offer only to look.
         return [key for key in keys if not key.writes][:1]
     text = problem.console_remedy
     named = [key for key in keys if not text or f"`{key.name}`" in text or f"{key.label} screen" in text]
@@ -71,7 +71,7 @@ def _job_keys(console: Console, problem: Problem) -> list[Key]:
     if problem.kind == "abandoned":
         return [stack_key(console, job.id)] if job else []
     if problem.kind == "schedule_late" and job and job.phase in WAITING:
-        # That run is the victim, so the keys act on the pause that holds it up, if there is one.
+        # The waiting run is not at fault, so the keys act on the pause that holds it up, if there is one.
         pauses = (one for one in console.vitals.problems if one.kind in _PAUSES and not one.schedule)
         return [
             remedy_keys(console, one)[0]

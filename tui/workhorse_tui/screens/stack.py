@@ -48,7 +48,7 @@ class StackPage(TextView):
             self._ask_at = float("inf")
             ask = partial(self.ops.jobs.stack, self._job_id, abandoned=self._job is None)
             self.console.in_background(ask, self._take, self._take)
-            if self._job:  # If this read fails, so does the other, which says why.
+            if self._job:  # An error is ignored here, since the read of the stack fails too and shows it.
                 self.console.in_background(partial(self.ops.jobs.get, self._job_id), self._follow, lambda _: None)
 
     def _follow(self, job: Job) -> None:

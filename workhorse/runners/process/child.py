@@ -13,7 +13,7 @@ import psutil
 
 from workhorse.model.scratch_files import scratch_file
 from workhorse.runners.process.messages import DUMP_STACK
-from workhorse.runners.programs.guard import GRACE
+from workhorse.runners.programs.guard import GRACE, signal_name
 from workhorse.runners.programs.guarded import MARK, GuardProcess, new_line
 from workhorse.runners.programs.line import python_running, readable
 
@@ -92,14 +92,13 @@ class Child:
                 self.guard.finish()
 
     def cause_of_death(self) -> str:
-        """Ask after `close`."""
+        """Says how the child has ended. The answer is known only after `close`."""
         if (code := self.guard.return_code) is None:
             return "lost its guard, and no job runs without one"
         if code >= 0:
             return f"exited with status {code}"
-        name = next((one.name for one in signal.Signals if one == -code), f"signal {-code}")
         why = "perhaps for lack of memory" if -code == signal.SIGKILL else signal.strsignal(-code)
-        return f"was killed by {name} ({why})"
+        return f"was killed by {signal_name(-code)} ({why})"
 
     def take_dump(self) -> str:
         text = os.pread(self._dump.fileno(), 100_000, 0).decode(errors="replace")

@@ -12,7 +12,7 @@ from workhorse.core.attempt.context import Context
 from workhorse.model.errors import ProcessFailed, Refused
 from workhorse.runners.process.child import Child
 from workhorse.runners.process.recipe import Recipe, Sources
-from workhorse.runners.programs.guard import hurried_grace
+from workhorse.runners.programs.guard import current_folder, hurried_grace
 
 MOST_STARTING = os.cpu_count() or 1
 # Seconds
@@ -32,9 +32,7 @@ class Pool:
         """Its children run the jobs that have `process=True`, and the one that `also` names."""
         self._context, self._presence, self._also = context, presence, also
         self._sources = Sources()
-        self._folder: str | None = None  # Children begin here, even after a job has changed the folder.
-        with contextlib.suppress(FileNotFoundError):
-            self._folder = os.getcwd()
+        self._folder = current_folder()  # Children begin here, even after a job has changed the folder.
         self._changed = threading.Condition()
         self._idle: list[Child] = []
         self._starting = 0
@@ -73,7 +71,11 @@ class Pool:
         self._reaper.join()
 
     def _circumstances(self) -> object:
-        """A child serves only while the declarations are the same, and the presence lock that its guard holds."""
+        """Returns what must stay the same for a child to be used again.
+
+        A child does not know jobs that were declared after it started. And its guard holds a copy of the presence
+        lock, which protects nothing once the worker has reconnected and taken a new one.
+        """
         presence, lock_file = self._presence(), None
         with contextlib.suppress(OSError):  # The heartbeat may just have closed it.
             lock_file = presence and os.fstat(presence).st_ino

@@ -1,5 +1,7 @@
 """What a child does once it has imported the application: it performs one attempt after another."""
 
+import asyncio
+import contextlib
 import logging
 import os
 import signal
@@ -17,6 +19,7 @@ from workhorse.core.attempt import leftovers
 from workhorse.core.attempt.attempt import Attempt, running
 from workhorse.core.attempt.callbacks import Callbacks
 from workhorse.core.attempt.context import Context
+from workhorse.core.attempt.job_loop import JobLoop
 from workhorse.host import log_tap
 from workhorse.model.attempts import Claim, Outcome
 from workhorse.model.errors import ClaimLost, JobCancelled, JobTimeout, WorkhorseError
@@ -24,7 +27,6 @@ from workhorse.notifiers.base import Notifier
 from workhorse.runners.coroutine import CoroutineRunner
 from workhorse.runners.process import errors, records
 from workhorse.runners.process.child_attempt import PROGRESS_EVERY, ChildAttempt
-from workhorse.runners.process.event_loop import MainLoop
 from workhorse.runners.process.messages import DUMP_STACK
 from workhorse.runners.process.tidying import Tidying
 from workhorse.runners.programs.line import Line, readable
@@ -34,7 +36,7 @@ _REASONS = {kind.__name__: kind for kind in (JobCancelled, JobTimeout, ClaimLost
 
 
 class Server(Notifier):
-    """It is the application's notifier too, since only the worker knows which one the settings name."""
+    """Performs what the worker sends. It also passes wake-ups to the worker, which has the settings' notifier."""
 
     def __init__(self, line: Line) -> None:
         """Make it before the application is imported, whose threads must inherit the blocked signal."""
@@ -55,7 +57,7 @@ class Server(Notifier):
 
     def serve(self, context: Context, jobs: list[str]) -> None:
         """Returns when the worker has dismissed this child."""
-        self._context, context.loop = context, MainLoop()
+        self._context, context.loop = context, ChildLoop()
         self._ended = context.loop.inbox()
         self._coroutines = CoroutineRunner(self._ended.put, leftovers.Collector())
         context.callbacks = _WorkersCallbacks(context, self)
@@ -148,3 +150,31 @@ class _WorkersCallbacks(Callbacks):
 
     def report(self, job_ids: Sequence[int], error: BaseException) -> None:
         self._server.say("error", errors.describe(error))
+
+
+class ChildLoop(JobLoop):
+    """A child's event loop. It runs in the main thread, for as long as that waits for an async job or hook."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.borrow(asyncio.new_event_loop())
+
+    def inbox(self) -> SimpleQueue[Any]:
+        return _LoopingInbox(self.get())
+
+
+class _LoopingInbox(SimpleQueue[Any]):
+    """Runs the loop while it waits."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+
+    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        super().put(item)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        while self.empty():
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # A task that exits must not end the child.
+                self._loop.run_forever()
+        return super().get()

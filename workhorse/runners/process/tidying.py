@@ -14,15 +14,14 @@ import time
 
 from workhorse.core.attempt import leftovers
 from workhorse.core.attempt.attempt import Attempt
+from workhorse.runners.programs.guard import current_folder
 
 
 class Tidying:
     """The main thread makes it once the imports and the `around_worker` hooks have run."""
 
     def __init__(self) -> None:
-        self._folder: str | None = None
-        with contextlib.suppress(FileNotFoundError):
-            self._folder = os.getcwd()
+        self._folder = current_folder()
         self._environment = dict(os.environ)
         gc.unfreeze()  # The search would miss all that the imports have made.
         self._locals = {id(one): (one, _harmless_values(one)) for one in _thread_locals()}

@@ -49,8 +49,20 @@ _SENTINEL = 'trap "" HUP INT TERM; read group || exit; read dismissed || kill -s
 
 
 def hurried_grace(dead_after: float) -> float:
-    """Returns a grace so short that a program is gone before anyone may recover its job."""
+    """Returns the seconds from TERM to KILL when a worker is gone. The program must end before its job is retried."""
     return min(GRACE, dead_after / 5)
+
+
+def signal_name(number: int) -> str:
+    return next((one.name for one in signal.Signals if one == number), f"signal {number}")
+
+
+def current_folder() -> str | None:
+    """Returns the working folder, or None if it has been deleted."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
 
 
 def find(belongs: Callable[[psutil.Process], bool]) -> set[psutil.Process]:

@@ -1,7 +1,7 @@
 """The one way in which Workhorse's processes talk to each other: JSON over a socket, one message to a line.
 
 A supervisor uses it with its workers, and a worker with its guards, its jobs' processes and its senders of alerts.
-Each pair has its own messages. The end of the line always means that the other process is gone, or wants to be left.
+Each pair has its own messages. The end of the line always means that the other process is gone or has hung up.
 """
 
 import contextlib
@@ -63,6 +63,10 @@ class Line:
             self.read()
         text, is_whole, self._unread = self._unread.partition(b"\n")
         return json.loads(text or "[]") if is_whole else None  # A supervisor of version 0.2 sends empty lines.
+
+    def receive_within(self, seconds: float) -> Any:
+        """Like `receive`, but also returns None if the other side stays silent for so long."""
+        return self.receive() if readable(self.fileno(), within_ms=round(seconds * 1_000)) else None
 
     def read(self) -> None:
         """Waits for more input, which need not be a whole message."""

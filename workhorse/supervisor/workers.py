@@ -23,7 +23,7 @@ from workhorse.core.liveness.deaths import Death
 from workhorse.runners.programs import sweep
 from workhorse.runners.programs.guard import GRACE
 from workhorse.runners.programs.line import Line, readable
-from workhorse.supervisor.main_loop import SIGNALS, MainLoop
+from workhorse.supervisor.main_loop import SIGNALS, MainLoop, in_background
 from workhorse.supervisor.relay import Relay
 
 log = logging.getLogger("workhorse.supervisor")
@@ -35,7 +35,7 @@ class Program(msgspec.Struct, frozen=True):
     """Starts `workhorse` with the settings of this run. Each start is a new interpreter, which loads fresh code."""
 
     argv: list[str]
-    folders: list[str]  # It works in the first that still exists.
+    folders: list[str]  # The process starts in the first of these that still exists.
     env: dict[str, str]  # These add to ours. The database's URL goes here, since anyone can read a command line.
 
     def start(self, *arguments: str, **options: Any) -> "subprocess.Popen[bytes]":
@@ -85,7 +85,7 @@ class Begin(msgspec.Struct, frozen=True, tag=True):
 
 
 class Ask(msgspec.Struct, frozen=True, tag=True):
-    """See questions.py."""
+    """Asks for the result of the method of `Answers` that `question` names."""
 
     number: int
     question: str
@@ -139,10 +139,10 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
 
 
 News = Booted | Ready | Polled | Retiring | Overrun | BootFailed | Answer
-Hear = Callable[["Child", News | None], None]
+Hear = Callable[["WorkerProcess", News | None], None]
 
 
-class Child:
+class WorkerProcess:
     """A worker process, as its supervisor sees it. The main loop calls `hear` with its news, and last with None."""
 
     def __init__(self, program: Program, seat: str, assignment: Assignment, loop: MainLoop, hear: Hear) -> None:
@@ -153,9 +153,9 @@ class Child:
         self.ready: Ready | None = None
         self.error: str | None = None
         self.kill_at: float | None = None
-        self.worker_id = 0  # That of its row, once it has one.
+        self.worker_id = 0  # The id of its row in the database, once it has booted.
         self.given_up: list[int] = []
-        self.death: Death | None = None  # It is set if it ends because of jobs that do not stop.
+        self.death: Death | None = None  # It is set if the worker is ended because a job does not stop.
         self.record = CrashRecord.create()
         assignment = msgspec.structs.replace(assignment, crash_record=self.record.descriptor)
         self._answers: dict[int, SimpleQueue[Answer]] = {}
@@ -239,7 +239,7 @@ class Child:
                 give_up_at = min(give_up_at, time.monotonic() + GRACE)
 
 
-class Parent:
+class SupervisorProcess:
     """The supervisor, as a worker process sees it. When it is gone, this process gets TERM."""
 
     def __init__(self, descriptor: int) -> None:
@@ -272,7 +272,4 @@ class Parent:
             case Begin():
                 self.may_begin.set()
             case Ask():  # The database may hang, and this thread must notice if the supervisor goes meanwhile.
-                with contextlib.suppress(RuntimeError):  # The system may grant no more threads.
-                    reply = threading.Thread(target=lambda: self.tell(self.answer(order)), name="workhorse-answer")
-                    reply.daemon = True
-                    reply.start()
+                in_background(lambda: self.tell(self.answer(order)))
