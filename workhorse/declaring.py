@@ -12,7 +12,7 @@ from workhorse.batches.records import Call
 from workhorse.handles import JobHandle, definition_of
 from workhorse.limits.rates import checked_burst, checked_rate
 from workhorse.model import celery_names
-from workhorse.model.definitions import JobDefinition
+from workhorse.model.definitions import COMMAND_PREFIX, JobDefinition
 from workhorse.model.errors import InvalidInput, NotFound
 from workhorse.model.options import DefinitionOptions, JobOptions
 from workhorse.model.queues import QueueRule, checked_concurrency, checked_selector
@@ -24,7 +24,7 @@ from workhorse.registry import Registry
 from workhorse.results import return_types
 from workhorse.schedules import declaration
 from workhorse.schedules.commands import Command, CommandOptions
-from workhorse.schedules.declaration import COMMAND_PREFIX, CommandScheduleOptions, ScheduleOptions
+from workhorse.schedules.declaration import CommandScheduleOptions, ScheduleOptions
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -15,9 +15,9 @@ from workhorse.core.turns import LAST_PRIORITY, ReadyJob, Turn, Turns
 from workhorse.db.connection import BATCH, Connection, batches
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.attempts import Claim
+from workhorse.model.definitions import COMMAND_PREFIX
 from workhorse.model.queues import Served
 from workhorse.model.states import HELD, LATER, READY
-from workhorse.schedules.declaration import COMMAND_PREFIX
 from workhorse.tables.schema import by_lane, by_phase, by_queue, const, meta, nudges
 
 

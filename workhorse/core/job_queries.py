@@ -8,6 +8,7 @@ from datetime import datetime
 from itertools import islice
 from typing import Any, TypeAlias
 
+import msgspec
 from sqlalchemy import Column, Select, func, select
 
 from workhorse.core import job_conditions
@@ -15,12 +16,13 @@ from workhorse.core.expressions import as_stored, indexed_phase, job, still_in
 from workhorse.core.job_conditions import LARGEST_ID as LARGEST_ID
 from workhorse.db.connection import Connection, batches
 from workhorse.db.dialects.base import Dialect
+from workhorse.model import meta
 from workhorse.model.filters import JobFilter
 from workhorse.model.options import NO_QUEUE
 from workhorse.model.records import AttemptRecord, Count, Job
-from workhorse.model.states import CANCELLED, EXPIRED, FAILED, FINISHED, HELD, LATER, SUCCEEDED, WAITING
-from workhorse.model.times import to_micros
-from workhorse.tables.rows import instant, select_jobs, to_job, to_record
+from workhorse.model.states import CANCELLED, EXPIRED, FAILED, FINISHED, HELD, LATER, SUCCEEDED, WAITING, state_of
+from workhorse.model.times import SECOND, to_micros
+from workhorse.tables.rows import instant, to_record
 from workhorse.tables.schema import (
     MEMBER_CANCELLED,
     MEMBER_FAILED,
@@ -38,6 +40,7 @@ from workhorse.tables.schema import (
 
 ALL_PHASES = (*HELD, *WAITING, *FINISHED)
 _SIFTED_AT_ONCE = 2_000
+_ARGUMENTS_IN_A_LISTING = 2_000  # Characters
 # The status by which the index of batch members finds those in each phase. Few jobs are held at any time, so those are
 # found through the index of their phase.
 _MEMBER_STATUS = dict.fromkeys(WAITING, MEMBER_OPEN) | {
@@ -50,6 +53,41 @@ _MEMBER_STATUS = dict.fromkeys(WAITING, MEMBER_OPEN) | {
 AnySelect: TypeAlias = "Select[*tuple[Any, ...]]"
 # Where a listing goes on within a phase: the value of the column that orders it, and a job's id.
 Key = tuple[int, int]
+
+
+def select_jobs(*, whole: bool = False) -> Select[Any]:
+    """Selects what `to_job` needs. Unless `whole` is set, long arguments are cut, and the record has None for them."""
+    start = func.substr(job.arguments, const(1), const(_ARGUMENTS_IN_A_LISTING), type_=job.arguments.type)
+    return select(
+        *(column for column in jobs.c if column.name not in ("arguments", "meta")),
+        as_stored(job.meta).label("meta"),
+        as_stored(job.arguments if whole else start).label("given"),
+    )
+
+
+def to_job(row: Any) -> Job:
+    try:
+        arguments = msgspec.json.decode(row.given, type=dict)
+    except (msgspec.MsgspecError, TypeError, ValueError, RecursionError):
+        arguments = None
+    return to_record(
+        Job,
+        row,
+        state=state_of(row.phase),
+        arguments=arguments,
+        meta=meta.decode(row.meta),
+        result=None,
+        progress=None,
+        will_retry=False,
+        timeout=_seconds(row.timeout),
+        max_lateness=_seconds(row.max_lateness),
+        occurrence=instant(row.occurrence),
+        worker_id=row.sort_key if row.phase in HELD else None,
+    )
+
+
+def _seconds(micros: int | None) -> float | None:
+    return None if micros is None else micros / SECOND
 
 
 def get(conn: Connection, ids: Collection[int], *, whole: bool = False) -> list[Job]:

@@ -10,9 +10,9 @@ from sqlalchemy import ColumnElement, Update, bindparam, case, literal_column, n
 
 from workhorse.core.expressions import job, number, still_in
 from workhorse.db.dialects.base import Dialect
+from workhorse.model.definitions import COMMAND_PREFIX
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, HELD, LATER, LOCKED, PARKED, READY, STARTED, SUCCEEDED
 from workhorse.model.times import SECOND
-from workhorse.schedules.declaration import COMMAND_PREFIX
 from workhorse.tables.schema import (
     MEMBER_CANCELLED,
     MEMBER_FAILED,

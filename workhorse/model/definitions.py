@@ -18,6 +18,8 @@ from workhorse.model.options import JobOptions
 from workhorse.model.retries import RetryRule
 from workhorse.results import return_types
 
+COMMAND_PREFIX = "command:"  # The job of a command is named by this and its schedule's key.
+
 _LAZY_RESULTS = (Iterator, AsyncIterator, AbstractContextManager, AbstractAsyncContextManager)
 
 
@@ -179,3 +181,8 @@ def _perform_of(cls: Any) -> Callable[..., Any]:
     """`perform` as an object of the class would have it."""
     is_bound = isinstance(inspect.getattr_static(cls, "perform"), staticmethod | classmethod)
     return cls.perform if is_bound else MethodType(cls.perform, cls)
+
+
+def name_on_host(command_name: str, host: str) -> str:
+    """Returns the name of an @reboot command's run, which only that host's workers know."""
+    return f"{command_name}@{host}"

@@ -11,7 +11,7 @@ from workhorse.batches import batch_rows
 from workhorse.core import action_log, job_queries
 from workhorse.core.liveness import worker_rows
 from workhorse.db.connection import BATCH, Connection
-from workhorse.model.definitions import JobDefinition
+from workhorse.model.definitions import COMMAND_PREFIX, JobDefinition
 from workhorse.model.errors import InvalidInput, NotFound, Refused
 from workhorse.model.filters import FilterOptions, JobFilter
 from workhorse.model.records import Count, Job, JobDetail
@@ -24,7 +24,6 @@ from workhorse.ops.job_actions import APPLIES_TO
 from workhorse.ops.job_actions import Verb as Verb
 from workhorse.problems.diagnosis import SystemView, explain_job
 from workhorse.results import result_rows
-from workhorse.schedules.declaration import COMMAND_PREFIX
 from workhorse.stacks import live_stacks
 from workhorse.stacks.records import Stack
 from workhorse.tables import rows

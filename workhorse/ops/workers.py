@@ -15,6 +15,7 @@ from workhorse.model.errors import NotFound, Refused
 from workhorse.model.records import WorkerInfo
 from workhorse.model.values import as_id
 from workhorse.ops.base import Operations, checked_limit, current_actor
+from workhorse.stacks import mailboxes
 
 _WAIT_FOR_SUPERVISOR = 10.0  # Seconds
 
@@ -58,7 +59,8 @@ class Workers(Operations):
             replacing.ask(conn, found.id)
             action_log.add(conn, current_actor(), "replace", f"worker {found.label}", f"was {found.state}")
 
-        if not store.read(replacing.is_stuck, found):
+        is_stuck = found.state == "stalled" or store.read(mailboxes.holds_write_lock, found)
+        if not is_stuck:  # Its jobs can finish, so it stops by itself.
             store.write(ask)
             return found
         give_up_at = time.monotonic() + _WAIT_FOR_SUPERVISOR + found.polling_interval

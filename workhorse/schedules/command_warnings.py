@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 
 from workhorse.app import Workhorse
 from workhorse.config import Config
+from workhorse.model.definitions import COMMAND_PREFIX
 from workhorse.schedules.commands import Command
-from workhorse.schedules.declaration import COMMAND_PREFIX
 
 
 def find(config: Config, app: Workhorse) -> list[str]:

@@ -11,10 +11,11 @@ import msgspec
 from sqlalchemy import bindparam, delete, insert, or_, select, update
 
 from workhorse.core import job_queries
+from workhorse.core.expressions import indexed_phase, job
 from workhorse.db.connection import Connection, batches
 from workhorse.db.database import Database
 from workhorse.db.dialects.base import LOCK_WAIT, Dialect
-from workhorse.model.records import Job
+from workhorse.model.records import Job, WorkerInfo
 from workhorse.model.states import HELD
 from workhorse.model.times import SECOND, from_micros
 from workhorse.stacks.records import ABANDONED, Key, Sample, Stack, stack_of
@@ -201,3 +202,11 @@ def sweep(database: Database) -> None:
         return [key for key in stale if key not in held]
 
     box.remove(database, database.read(find))
+
+
+def holds_write_lock(conn: Connection, worker: WorkerInfo) -> bool:
+    """Returns whether the stack of one of the worker's long jobs shows that it holds SQLite's write lock."""
+    held = select(job.id, job.claim).where(indexed_phase(*HELD), job.sort_key == worker.id)
+    keys = [(id, claim) for id, claim in conn.execute(held)] + [(id, ABANDONED) for id in worker.abandoned]
+    found = mailbox(conn.sql).read(conn, keys) if conn.sql.single_writer else {}
+    return any(stack.holds_write_lock for stack in found.values())

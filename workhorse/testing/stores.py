@@ -21,8 +21,8 @@ from workhorse.core.attempt import portal
 from workhorse.db.connection import Connection, Statements
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.errors import InvalidInput, SchemaError
-from workhorse.tables import check, plan
-from workhorse.tables.store import Store
+from workhorse.tables import plan
+from workhorse.tables.store import Store, tables_are_ready
 
 
 @contextlib.contextmanager
@@ -79,7 +79,7 @@ class BorrowedStore(Store):
             raise InvalidInput("the connection is in AUTOCOMMIT mode, so the test could not roll its jobs back")
 
     def _add_tables(self, conn: Connection) -> None:
-        if not check.tables_are_ready(conn):
+        if not tables_are_ready(conn):
             if conn.sqlalchemy.dialect.name not in ("sqlite", "postgresql"):
                 why = "creating them would commit the test's transaction"
                 raise SchemaError(f"{self} lacks Workhorse's tables, and {why}: call app.migrate() before it")

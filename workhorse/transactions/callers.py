@@ -10,9 +10,8 @@ from sqlalchemy.util import await_only
 from workhorse.db.connection import Connection
 from workhorse.host import private_names
 from workhorse.model.errors import InvalidInput
-from workhorse.tables import check
 from workhorse.tables.schema import meta
-from workhorse.tables.store import Store
+from workhorse.tables.store import Store, create_missing, tables_are_ready
 from workhorse.transactions.threads import OwnThread
 
 T = TypeVar("T")
@@ -29,7 +28,7 @@ def borrow(store: Store, session: Any) -> tuple[Connection, Store | None]:
     outside: Store | None = store
     if not store.is_checked and store.sql.holds_write_lock(connection.connection.driver_connection):
         # Our own connection would wait for the caller's lock. Tables made here go if the caller rolls back.
-        outside = None if check.create_missing(conn) or not store.read(check.tables_are_ready) else store
+        outside = None if create_missing(conn) or not store.read(tables_are_ready) else store
     elif not store.is_checked:
         _aside(conn, lambda: store.check(create=True))
     if store.sql.single_writer and connection.in_nested_transaction():

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from workhorse.core.liveness import deaths
 from workhorse.core.liveness.deaths import Death
 from workhorse.model.attempts import Claim, Failure
+from workhorse.model.definitions import COMMAND_PREFIX
 from workhorse.model.errors import JobCancelled, JobTimeout, WorkerLost
 from workhorse.model.times import SECOND
-from workhorse.schedules.declaration import COMMAND_PREFIX
 
 _Key = tuple[int, int]  # A job's id and its claim number.
 

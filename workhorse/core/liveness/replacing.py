@@ -17,10 +17,7 @@ from workhorse.core.liveness import worker_rows
 from workhorse.core.liveness.deaths import Death
 from workhorse.db.connection import Connection
 from workhorse.db.dialects.base import Dialect
-from workhorse.model.records import WorkerInfo
-from workhorse.model.states import HELD, STARTED
-from workhorse.stacks import mailboxes
-from workhorse.stacks.records import ABANDONED
+from workhorse.model.states import STARTED
 from workhorse.tables import rows
 from workhorse.tables.schema import by_phase, const, workers
 
@@ -56,14 +53,6 @@ def asking_by_file(folder: Path | None, worker_id: int) -> Iterator[None]:
 
 def _marker(folder: Path, worker_id: int) -> Path:
     return folder / f"{worker_id}.replace"
-
-
-def is_stuck(conn: Connection, one: WorkerInfo) -> bool:
-    """Returns whether none of its jobs can finish: it is stalled, or a long job of its holds SQLite's write lock."""
-    held = select(job.id, job.claim).where(indexed_phase(*HELD), job.sort_key == one.id)
-    keys = [(id, claim) for id, claim in conn.execute(held)] + [(id, ABANDONED) for id in one.abandoned]
-    found = mailboxes.mailbox(conn.sql).read(conn, keys) if conn.sql.single_writer else {}
-    return one.state == "stalled" or any(stack.holds_write_lock for stack in found.values())
 
 
 def requests(conn: Connection, host: str) -> list[Request]:

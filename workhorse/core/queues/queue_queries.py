@@ -8,11 +8,12 @@ from typing import Any
 from sqlalchemy import bindparam, func, null, select, union_all
 
 from workhorse.core.expressions import indexed_phase, job, most, still_in
+from workhorse.core.job_queries import select_jobs, to_job
 from workhorse.db.connection import Connection, batches
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.records import Count, Job
 from workhorse.model.states import FAILED, LATER, PARKED, READY
-from workhorse.tables.rows import instant, select_jobs, to_job
+from workhorse.tables.rows import instant
 from workhorse.tables.schema import by_lane, by_phase, by_queue, by_slot, const
 
 _QUEUES_PER_READ = 10
