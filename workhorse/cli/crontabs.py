@@ -27,9 +27,8 @@ def import_crontab(
 
     It edits no crontab. It names each line that it cannot carry over, and then exits with 1.
     """
-    from workhorse.crontabs.items import Remark
     from workhorse.crontabs.reader import MAX_BYTES, read_crontab
-    from workhorse.crontabs.writer import as_toml
+    from workhorse.crontabs.writer import Remark, as_toml
 
     if user is not None and (system or not user):
         raise BadParameter("with --system, each line names its user" if system else "it is empty", param_hint="--user")

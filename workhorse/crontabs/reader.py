@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from workhorse.crontabs import mail, shell, syntax
-from workhorse.crontabs.items import Item, Remark, Schedule
+from workhorse.crontabs.writer import Item, Remark, ScheduleTable
 from workhorse.model.errors import InvalidInput
 from workhorse.model.text import shown
 from workhorse.schedules.cron import Cron, as_cron_reads
@@ -55,7 +55,7 @@ class _Reader:
         for number, line in enumerate(text.split("\n"), 1):
             self.place = f"{self.source}:{number}"
             self._read_line(line.rstrip("\r").lstrip(syntax.BLANKS))
-        if not any(isinstance(item, Schedule) for item in self.items):
+        if not any(isinstance(item, ScheduleTable) for item in self.items):
             self.items.append(Remark(self.source, "no schedule comes from it"))
         return self.items
 
@@ -108,7 +108,7 @@ class _Reader:
         if value == written and re.search(r"[ \t]#", value):
             self._say(f"the # and what follows are a part of the value of {name}, as in cron")
 
-    def _schedule(self, entry: syntax.Entry) -> Schedule:
+    def _schedule(self, entry: syntax.CronLine) -> ScheduleTable:
         for name in sorted(self.lost_variables):
             if name in _USED_BY_EVERY_LINE or re.search(rf"\$\{{?{re.escape(name)}\b", entry.command):
                 raise InvalidInput(f"it needs {name}, which was not carried over")
@@ -129,9 +129,9 @@ class _Reader:
             "cwd": self._folder(env["HOME"]),
         }
         given = {key: value for key, value in options.items() if value}
-        return Schedule(self._name(entry), given | self._mail(), env)
+        return ScheduleTable(self._name(entry), given | self._mail(), env)
 
-    def _remark_on(self, entry: syntax.Entry) -> None:
+    def _remark_on(self, entry: syntax.CronLine) -> None:
         if entry.stdin:
             self._say(r"a bare % ends the command, and the rest is its input, as in cron. A plain % is written \%")
         if shell.ends_in_background(entry.command):
@@ -194,7 +194,7 @@ class _Reader:
         url = mail.through_local_server(self.addresses["MAILTO"], self.addresses.get("MAILFROM", []))
         return {"alert_to": [url], "mail_output": True}
 
-    def _name(self, entry: syntax.Entry) -> str:
+    def _name(self, entry: syntax.CronLine) -> str:
         program = shell.program_name(entry.command) or "command"
         package = self.path.name if self.path and self.is_system and self.path.name != "crontab" else ""
         return program if program.startswith(package) else f"{package}-{program}"

@@ -14,7 +14,7 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
-class Entry:
+class CronLine:
     """A line that runs a command."""
 
     when: str
@@ -43,7 +43,7 @@ def refuse_other_than_text(line: str) -> None:
         raise InvalidInput("it holds a NUL, or bytes that are not UTF-8")
 
 
-def read_entry(line: str, *, has_user: bool) -> Entry:
+def read_entry(line: str, *, has_user: bool) -> CronLine:
     if not re.match(r"[\d*@]", line):
         raise InvalidInput("it is neither NAME=value nor a time and a command")
     fields = 1 if line.startswith("@") else 5
@@ -53,7 +53,7 @@ def read_entry(line: str, *, has_user: bool) -> Entry:
         raise InvalidInput(f"it needs five time fields or a macro, {'a user, ' * has_user}and a command")
     if command.startswith(("*", "?")):
         raise InvalidInput("it has more than cron's five time fields")
-    return Entry(" ".join(words[:fields]), words[-1] if has_user else None, command, stdin)
+    return CronLine(" ".join(words[:fields]), words[-1] if has_user else None, command, stdin)
 
 
 def _split_at_percent(text: str) -> tuple[str, str]:

@@ -5,11 +5,11 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tomli_w
 
-from workhorse.crontabs.items import Item, Remark, Schedule
 from workhorse.model.text import printable
 
 _HEADER = """\
@@ -27,15 +27,40 @@ _HEADER = """\
 _MAY_BE_DEFAULTS = ("timezone", "user", "cwd", "alert_to", "mail_output")
 
 
+@dataclass(frozen=True)
+class Remark:
+    """A note for whoever imports. `is_loss` says that something was not carried over."""
+
+    place: str
+    text: str
+    is_loss: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.place}: {'NOT CARRIED OVER: ' * self.is_loss}{self.text}"
+
+
+@dataclass(frozen=True)
+class ScheduleTable:
+    """A [schedules.KEY] table. Its key is made from `name`, which others may share."""
+
+    name: str
+    options: dict[str, Any]
+    env: dict[str, str]
+
+
+# What a crontab turns into, in its order. A plain text is one of its comments.
+Item = str | Remark | ScheduleTable
+
+
 def as_toml(items: Sequence[Item]) -> str:
-    schedules = [item for item in items if isinstance(item, Schedule)]
+    schedules = [item for item in items if isinstance(item, ScheduleTable)]
     shared = _shared([one.options for one in schedules])
     defaults = {key: value for key, value in shared.items() if key in _MAY_BE_DEFAULTS}
     default_env = _default_env(schedules)
     keys = _keys(schedules)
     parts = [_HEADER, _pairs(defaults, default_env), "\n"]
     for item in items:
-        if isinstance(item, Schedule):
+        if isinstance(item, ScheduleTable):
             options = {key: value for key, value in item.options.items() if key not in defaults}
             env = {name: value for name, value in item.env.items() if default_env.get(name) != value}
             parts += [f"[schedules.{next(keys)}]\n", _pairs(options, env), "\n"]
@@ -50,13 +75,13 @@ def _shared(tables: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return {key: value for key, value in first.items() if all(table.get(key) == value for table in tables)}
 
 
-def _default_env(schedules: Sequence[Schedule]) -> dict[str, str]:
+def _default_env(schedules: Sequence[ScheduleTable]) -> dict[str, str]:
     """Returns the commonest value of each variable that all schedules have, since a schedule cannot unset one."""
     names = [name for one in schedules[:1] for name in one.env if all(name in other.env for other in schedules)]
     return {name: Counter(one.env[name] for one in schedules).most_common(1)[0][0] for name in names}
 
 
-def _keys(schedules: Sequence[Schedule]) -> Iterator[str]:
+def _keys(schedules: Sequence[ScheduleTable]) -> Iterator[str]:
     """Yields each schedule's key. Namesakes get a digest and no number, so a moved line takes no other's history."""
     names = [_slug(one.name) for one in schedules]
     namesakes, taken = Counter(names), Counter[str]()

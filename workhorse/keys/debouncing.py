@@ -23,7 +23,7 @@ from workhorse.tables.schema import debounce_keys, jobs
 key = debounce_keys.c
 
 
-class Key(NamedTuple):
+class LockedKey(NamedTuple):
     """The row of a key that this transaction has locked."""
 
     name: str
@@ -35,8 +35,8 @@ def row_name(job_name: str, debounce_key: str) -> str:
     return hashlib.sha256(f"{job_name}\0{debounce_key}".encode()).hexdigest()
 
 
-def lock(conn: Connection, job_name: str, debounce_key: str) -> Key:
-    return Key(*unique_keys.lock_row(conn, debounce_keys, row_name(job_name, debounce_key)))
+def lock(conn: Connection, job_name: str, debounce_key: str) -> LockedKey:
+    return LockedKey(*unique_keys.lock_row(conn, debounce_keys, row_name(job_name, debounce_key)))
 
 
 def _read(sql: Dialect) -> Any:
@@ -55,7 +55,7 @@ def _replace(sql: Dialect, times: tuple[str, ...]) -> Any:
 
 
 def merge(
-    conn: Connection, held: Key, arguments: str, fresh: JobOptions, outside: Database | None
+    conn: Connection, held: LockedKey, arguments: str, fresh: JobOptions, outside: Database | None
 ) -> tuple[Enqueued | None, int | None]:
     """Returns the twin that has taken the arguments, or else the id of the job that a new one must wait for."""
 
@@ -84,7 +84,7 @@ def _take(sql: Dialect) -> Any:
     return sql.past_snapshot(update(debounce_keys).where(key.name == bindparam("wanted")).values(values))
 
 
-def take(conn: Connection, held: Key, job_id: int, ahead: int | None) -> None:
+def take(conn: Connection, held: LockedKey, job_id: int, ahead: int | None) -> None:
     conn.run(_take, wanted=held.name, taker=job_id, ahead=ahead)
 
 

@@ -29,7 +29,7 @@ class Successors:
         held_back = {id: twin for id, twin in twins.items() if twin in unfinished}
         for ids in batches(list(held_back)):
             conn.run(transitions.look_again, ids=ids)
-        if len(self._by_twin) >= BATCH:  # Forgetting keeps it small, and costs a successor one pause at most.
+        if len(self._by_twin) >= BATCH:  # A successor that is forgotten only waits until it is next looked at.
             self._by_twin = {}
         self._by_twin |= {twin: id for id, twin in held_back.items()}
         return held_back

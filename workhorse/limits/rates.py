@@ -14,7 +14,8 @@ from workhorse.model.times import SECOND, seconds
 
 MOST_PER_SECOND = 10_000
 MOST_BURST = 10_000
-# Workers wake a little late. A fast queue makes up for so much of that, which adds under a tenth to any second.
+# Workers wake a little late, which would keep a fast queue below its rate. So a queue whose interval is at most 100 ms
+# may make up for 80 ms. That adds less than a tenth to the starts of any second.
 _CATCH_UP, _CATCHES_UP_BELOW = 80_000, 100_000
 
 _RATE = re.compile(r"\s*([0-9]{1,9})\s*(?:/| per )\s*([0-9.]{0,12})\s*([A-Za-z]{1,12})\s*")

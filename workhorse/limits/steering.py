@@ -28,7 +28,9 @@ T = TypeVar("T")
 Row = dict[str, Any]
 
 
-class Kind(NamedTuple):
+class Control(NamedTuple):
+    """One of the three things that can be set: the pause of a queue, that of a name, or an override."""
+
     key: Column[str]  # The first column of its table, with the name of the queue or of the jobs.
     target: str  # These two are the words of the action log.
     undoing: str
@@ -38,40 +40,42 @@ class Kind(NamedTuple):
         return [] if self.key.table is name_pauses else [name]
 
 
-QUEUE_PAUSE = Kind(queue_pauses.c.queue, "queue", "resume")
-NAME_PAUSE = Kind(name_pauses.c.name, "jobs named", "resume")
-OVERRIDE = Kind(queue_overrides.c.queue, "queue", "unset")
+QUEUE_PAUSE = Control(queue_pauses.c.queue, "queue", "resume")
+NAME_PAUSE = Control(name_pauses.c.name, "jobs named", "resume")
+OVERRIDE = Control(queue_overrides.c.queue, "queue", "unset")
 
 # --- Changing
 
 
-def _lock(conn: Connection, kind: Kind, name: str) -> Row | None:
+def _lock(conn: Connection, control: Control, name: str) -> Row | None:
     """Returns the name's row, if it has one. Until the commit, nobody else changes it or settles its queue."""
-    announce_change(conn, kind.queues(name))
-    found = conn.execute(select(kind.key.table).where(kind.key == name)).mappings().first()
+    announce_change(conn, control.queues(name))
+    found = conn.execute(select(control.key.table).where(control.key == name)).mappings().first()
     return None if found is None else dict(found)
 
 
-def _replace(conn: Connection, kind: Kind, name: str, row: Row | None) -> None:
+def _replace(conn: Connection, control: Control, name: str, row: Row | None) -> None:
     """Replaces the name's row, or with None removes it. Call `_lock` first."""
-    conn.execute(delete(kind.key.table).where(kind.key == name))
+    conn.execute(delete(control.key.table).where(control.key == name))
     if row is not None:
-        conn.execute(insert(kind.key.table).values(row | {kind.key.name: name}))
+        conn.execute(insert(control.key.table).values(row | {control.key.name: name}))
 
 
-def _take_effect(conn: Connection, kind: Kind, name: str, actor: str, action: str, detail: str | None = None) -> None:
+def _take_effect(
+    conn: Connection, control: Control, name: str, actor: str, action: str, detail: str | None = None
+) -> None:
     """Lets an operator's change take effect at once, and logs it."""
-    apply_settings(conn, kind.queues(name))
-    action_log.add(conn, actor, action, f"{kind.target} {name}", detail)
+    apply_settings(conn, control.queues(name))
+    action_log.add(conn, actor, action, f"{control.target} {name}", detail)
 
 
 def pause(
-    conn: Connection, kind: Kind, name: str, actor: str, reason: str | None, seconds: float | None = None
+    conn: Connection, control: Control, name: str, actor: str, reason: str | None, seconds: float | None = None
 ) -> None:
     """Replaces any earlier pause. With `seconds`, it ends by itself after so long."""
-    _lock(conn, kind, name)
-    _replace(conn, kind, name, new_pause(conn, actor, reason, seconds))
-    _take_effect(conn, kind, name, actor, "pause", pause_detail(reason, seconds))
+    _lock(conn, control, name)
+    _replace(conn, control, name, new_pause(conn, actor, reason, seconds))
+    _take_effect(conn, control, name, actor, "pause", pause_detail(reason, seconds))
 
 
 def override(conn: Connection, queue: str, changes: dict[str, Any], actor: str, reason: str | None) -> None:
@@ -85,22 +89,22 @@ def override(conn: Connection, queue: str, changes: dict[str, Any], actor: str, 
     _take_effect(conn, OVERRIDE, queue, actor, "set", describe_changes(changes) + (f": {reason}" if reason else ""))
 
 
-def lift(conn: Connection, kind: Kind, name: str, actor: str) -> bool:
+def lift(conn: Connection, control: Control, name: str, actor: str) -> bool:
     """Ends a pause or an override. Returns False if there was none."""
-    if _lock(conn, kind, name) is None:
+    if _lock(conn, control, name) is None:
         return False
-    _replace(conn, kind, name, None)
-    _take_effect(conn, kind, name, actor, kind.undoing)
+    _replace(conn, control, name, None)
+    _take_effect(conn, control, name, actor, control.undoing)
     return True
 
 
 def snooze(conn: Connection, claim: Claim, seconds: float) -> None:
     """Pauses the job's queue, or else its name. It never shortens a pause. The caller settles the queue."""
-    kind, name = (NAME_PAUSE, claim.name) if claim.queue is None else (QUEUE_PAUSE, claim.queue)
-    until, before = rows.now(conn) + round(seconds * SECOND), _lock(conn, kind, name)
+    control, name = (NAME_PAUSE, claim.name) if claim.queue is None else (QUEUE_PAUSE, claim.queue)
+    until, before = rows.now(conn) + round(seconds * SECOND), _lock(conn, control, name)
     if before is None or (before["paused_until"] is not None and before["paused_until"] < until):
         row = before or new_pause(conn, f"job {claim.id}", "it snoozed", seconds)
-        _replace(conn, kind, name, row | {"paused_until": until})
+        _replace(conn, control, name, row | {"paused_until": until})
 
 
 def new_pause(conn: Connection, actor: str, reason: str | None, seconds: float | None) -> Row:
@@ -129,7 +133,7 @@ def end_passed(conn: Connection, now: int, upkeep: Upkeep) -> None:
 
 
 class Pauses(NamedTuple):
-    """What a worker must know of the pauses in order to claim. Those of queues are seen to by settling."""
+    """What a worker must know of the pauses in order to claim. A paused queue has no ready jobs to claim."""
 
     version: int = -1  # The version of the queues' settings when these were read.
     names: frozenset[str] = frozenset()
@@ -149,8 +153,8 @@ def with_boot_runs(paused: Mapping[str, T], hosts: Collection[str]) -> dict[str,
     return {**{name_on_host(name, host): paused[name] for name in commands for host in hosts}, **paused}
 
 
-def pauses(conn: Connection, kind: Kind) -> dict[str, Pause]:
-    stored = conn.execute(select(kind.key.table, conn.sql.now.label("read_at")))
+def pauses(conn: Connection, control: Control) -> dict[str, Pause]:
+    stored = conn.execute(select(control.key.table, conn.sql.now.label("read_at")))
     return {row[0]: found for row in stored if (found := rows.to_pause(row, row.read_at))}
 
 

@@ -17,18 +17,23 @@ _SHORTEST_DAY = timedelta(hours=23)  # When daylight saving begins.
 
 
 class Position(NamedTuple):
-    """Where a schedule stands. `carried` is due as well: it waits its turn, or stems from an older expression."""
+    """Where a schedule stands.
+
+    `carried` holds occurrences before `next_at` that are still due: they wait for an earlier run to end, or were
+    left by an older expression. `spent` holds later ones that have already become jobs, and must not do so again.
+    That happens while the clock is ahead, or when an operator runs an overdue one.
+    """
 
     next_at: datetime
     carried: tuple[datetime, ...] = ()
-    spent: tuple[datetime, ...] = ()  # These became jobs while the clock was ahead, and must not do so again.
+    spent: tuple[datetime, ...] = ()
 
     @property
     def due_at(self) -> datetime:
         return self.carried[0] if self.carried else self.next_at
 
 
-class Plan(NamedTuple):
+class CatchUpPlan(NamedTuple):
     run: list[datetime]
     dropped: list[datetime]  # The latest ones, up to MOST_COUNTED.
     position: Position
@@ -82,7 +87,7 @@ def coming(
     return found
 
 
-def plan(schedule: ScheduleDeclaration, position: Position, now: datetime) -> Plan:
+def plan(schedule: ScheduleDeclaration, position: Position, now: datetime) -> CatchUpPlan:
     """Apply the catch-up policy to all that is due."""
     kept = schedule.max_catch_up if schedule.catch_up == "run" else 1
     due = [one for one in passed(schedule, position, now, kept + MOST_COUNTED) if one not in position.spent]
@@ -91,19 +96,19 @@ def plan(schedule: ScheduleDeclaration, position: Position, now: datetime) -> Pl
         run = []
     next_at = position.next_at if position.next_at > now else upcoming(schedule, now)
     spent = tuple(one for one in position.spent if one > now)
-    return Plan(run, due[: len(due) - len(run)][-MOST_COUNTED:], Position(next_at, spent=spent))
+    return CatchUpPlan(run, due[: len(due) - len(run)][-MOST_COUNTED:], Position(next_at, spent=spent))
 
 
-def one_at_a_time(whole: Plan) -> Plan:
+def one_at_a_time(whole: CatchUpPlan) -> CatchUpPlan:
     """Run the oldest now, and keep the rest for when it has ended."""
-    return Plan(whole.run[:1], whole.dropped, whole.position._replace(carried=tuple(whole.run[1:])))
+    return CatchUpPlan(whole.run[:1], whole.dropped, whole.position._replace(carried=tuple(whole.run[1:])))
 
 
 def redeclared(old: ScheduleDeclaration, new: ScheduleDeclaration, position: Position, now: datetime) -> Position:
     """A changed expression keeps what was already due, and fires nothing by itself."""
     if old.timing == new.timing:
         return position
-    # More than will run, and the very first, so that catch-up can still say what it drops.
+    # More occurrences are carried than will run, among them the very first, so that catch-up can say what it drops.
     carried = passed(old, position, now, new.max_catch_up + MOST_COUNTED)
     next_at = upcoming(new, now)
     if old.every and new.every and position.next_at > now:
@@ -113,7 +118,7 @@ def redeclared(old: ScheduleDeclaration, new: ScheduleDeclaration, position: Pos
 
 
 def is_ahead(schedule: ScheduleDeclaration, position: Position, now: datetime) -> bool:
-    """Whether it stands beyond its next occurrence, where only a clock that has stepped back leaves it."""
+    """Whether the stored next occurrence lies beyond the true one, as it does after the clock has stepped back."""
     return position.next_at > now and position.next_at > upcoming(schedule, now + _CLOCK_TOLERANCE)
 
 

@@ -9,7 +9,7 @@ from workhorse.model.errors import InvalidInput
 from workhorse.model.text import shown
 
 
-class Field(NamedTuple):
+class CronField(NamedTuple):
     name: str
     low: int
     high: int
@@ -26,14 +26,14 @@ _WEEKDAYS = "sunday monday tuesday wednesday thursday friday saturday"
 _MONTHS = "january february march april may june july august september october november december"
 _LONG_NAME = re.compile(rf"\b({_WEEKDAYS} {_MONTHS} tues thurs? sept)(?=l?\b)".replace(" ", "|"), re.I | re.A)
 
-DAY = Field("day of month", 1, 31, 31, "1-31 or L")
-WEEKDAY = Field("day of week", 0, 7, 7, "0-7 or sun-sat", tuple(name[:3] for name in _WEEKDAYS.split()))
+DAY = CronField("day of month", 1, 31, 31, "1-31 or L")
+WEEKDAY = CronField("day of week", 0, 7, 7, "0-7 or sun-sat", tuple(name[:3] for name in _WEEKDAYS.split()))
 FIELDS = (
-    Field("second", 0, 59, 60, "0-59"),
-    Field("minute", 0, 59, 60, "0-59"),
-    Field("hour", 0, 23, 24, "0-23"),
+    CronField("second", 0, 59, 60, "0-59"),
+    CronField("minute", 0, 59, 60, "0-59"),
+    CronField("hour", 0, 23, 24, "0-23"),
     DAY,
-    Field("month", 1, 12, 12, "1-12 or jan-dec", tuple(name[:3] for name in _MONTHS.split())),
+    CronField("month", 1, 12, 12, "1-12 or jan-dec", tuple(name[:3] for name in _MONTHS.split())),
     WEEKDAY,
 )
 _MACROS = {
@@ -114,7 +114,7 @@ def objection(expression: str) -> str | None:
     return None
 
 
-def _checked(field: Field, text: str) -> str:
+def _checked(field: CronField, text: str) -> str:
     if _RANDOM.search(text):
         raise InvalidInput(f"R, H and ~ (a random {field.name}) are not supported, since all workers must agree")
     spelt = ",".join(_narrow_equal_range(field, item) for item in text.split(","))
@@ -124,11 +124,11 @@ def _checked(field: Field, text: str) -> str:
     return spelt
 
 
-def _invalid(field: Field, text: str) -> InvalidInput:
+def _invalid(field: CronField, text: str) -> InvalidInput:
     return InvalidInput(f"{shown(text)} is not a valid {field.name} ({field.allowed})")
 
 
-def _narrow_equal_range(field: Field, item: str) -> str:
+def _narrow_equal_range(field: CronField, item: str) -> str:
     """Turns `9-9` into `9`: croniter would take it for the whole field."""
     match = _RANGE.fullmatch(item)
     if not match:
@@ -163,7 +163,7 @@ def from_vixie(expression: str) -> str:
     return " ".join(fields)
 
 
-def _vixie_item(field: Field, item: str) -> str:
+def _vixie_item(field: CronField, item: str) -> str:
     """Returns one item of a list as we write it, or "" if it matches nothing."""
     match = _VIXIE_ITEM.fullmatch(item)
     if not match:

@@ -144,7 +144,7 @@ def declare(job: str, arguments: str, defaults: JobOptions, given: Mapping[str, 
     gaps = ("run", "skip") if job.startswith(COMMAND_PREFIX) else ("skip", "run")
     dst_gap = _choice(given, "dst_gap", gaps)
     is_at_boot = cron is not None and cron.strip().lower() == AT_BOOT
-    if cron is None or is_at_boot:  # It needs no zone, so the host's must not make two workers differ.
+    if cron is None or is_at_boot:  # UTC is stored, so that workers in different zones declare the same.
         from workhorse.model.zones import load_zone
 
         expression, timezone = cron and AT_BOOT, load_zone(timezone or "UTC").key
@@ -184,7 +184,7 @@ def declare(job: str, arguments: str, defaults: JobOptions, given: Mapping[str, 
 
 
 def blank_declaration() -> ScheduleDeclaration:
-    """Stands in for one that cannot be read."""
+    """Returns the declaration that is shown for a row that cannot be read."""
     return msgspec.structs.replace(declare("?", "{}", JobOptions(), {"every": 1}), every=None)
 
 

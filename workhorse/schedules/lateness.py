@@ -114,7 +114,7 @@ class Lateness:
         if catch_up.delays_two(schedule.declaration, first_delayed, self._now):
             due_at, why = schedule.next_at, f"held back by #{job.id}, which {self._doing(job)}"
         elif last and _was_delayed(schedule, job, last):
-            # Else a schedule whose every run is too slow would be a new problem with each of them.
+            # The problem goes on into the next run. Otherwise a schedule that is always slow would alert at each run.
             due_at, why = job.perform_at, f"held back by #{last.id}, and #{job.id} has yet to end in time"
         else:
             return None

@@ -15,7 +15,7 @@ row = make_ups.c
 class Owed(NamedTuple):
     occurrences: list[datetime]
     since: datetime  # The first of the whole range.
-    is_next: bool = False  # They take turns with the regular runs, so that neither starves.
+    is_next: bool = False  # Whether one of these runs next. They take turns with the regular runs.
 
 
 def get(conn: Connection, keys: list[str]) -> dict[str, Owed]:

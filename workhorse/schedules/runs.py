@@ -34,7 +34,7 @@ def _upcoming(sql: Dialect) -> Any:
     unfinished = exists().where(job.run_status == const(RUN_OPEN), job.schedule == row.name)
     may_fire = (row.paused_at.is_(None) | (row.paused_until <= sql.now), (row.is_exclusive == const(0)) | ~unfinished)
     regular = select(row.name, row.due_at - sql.now).where(row.due_at <= sql.now + number("horizon"), *may_fire)
-    # What an operator has asked for is as overdue as can be.
+    # The rest of an operator's range has no time of its own. It counts as due since 1970, so it comes first.
     owed = select(row.name, const(0) - sql.now).where(make_ups.row.schedule == row.name, may_fire[0], ~unfinished)
     return regular.union_all(owed)
 
@@ -157,7 +157,9 @@ def make_up(
     return receipt
 
 
-def _advance(conn: Connection, schedule: LockedSchedule, plan: catch_up.Plan, actor: str, **columns: Any) -> str | None:
+def _advance(
+    conn: Connection, schedule: LockedSchedule, plan: catch_up.CatchUpPlan, actor: str, **columns: Any
+) -> str | None:
     """Saves the plan's position, and returns a sentence on the occurrences that it drops."""
     if not plan.dropped:
         schedule.save(conn, plan.position, **columns)
@@ -213,7 +215,10 @@ def _insert(
 
 
 def _rewind(conn: Connection, schedule: LockedSchedule, now: datetime) -> bool:
-    """Moves back a schedule that ran while the clock was ahead. Only operators ask, as the clock may be wrong now."""
+    """Moves back a schedule that ran while the clock was ahead.
+
+    Workers never do this by themselves, since they cannot tell whether the clock was wrong then or is wrong now.
+    """
     if schedule.damage or not catch_up.is_ahead(schedule.declaration, schedule.position, now):
         return False
     early = select(job.occurrence).where(job.schedule == schedule.key, job.occurrence > to_micros(now))
@@ -261,6 +266,6 @@ def resume(conn: Connection, key: str, actor: str, skip_missed: bool) -> None:
     if skip_missed:
         make_ups.clear(conn, key)
         plan = schedule.plan(conn, now)
-        _advance(conn, schedule, catch_up.Plan([], plan.dropped + plan.run, plan.position), actor)
+        _advance(conn, schedule, catch_up.CatchUpPlan([], plan.dropped + plan.run, plan.position), actor)
     _end_pause(conn, schedule, to_micros(now))
     action_log.add(conn, actor, "resume", f"schedule {key}", "missed runs skipped" if skip_missed else None)

@@ -86,7 +86,7 @@ class LockedSchedule:
             return self.position._replace(next_at=catch_up.upcoming(self.declaration, now))
         return self.position
 
-    def plan(self, conn: Connection, now: datetime) -> catch_up.Plan:
+    def plan(self, conn: Connection, now: datetime) -> catch_up.CatchUpPlan:
         self.refuse_if_damaged()
         return catch_up.plan(self.declaration, self.standing(conn, now), now)
 
@@ -134,7 +134,7 @@ def declare(conn: Connection, declared: Mapping[str, ScheduleDeclaration], *, re
         elif rewrite and locked.declaration != ours:
             locked.save(conn, catch_up.redeclared(locked.declaration, ours, locked.standing(conn, now), now), **text)
     for batch in batches(sorted(known)):
-        # A time in the future stays: it tells that the clock was ahead.
+        # A `declared_at` in the future is kept, since it is the evidence that the clock has stepped back.
         conn.execute(update(schedules).where(row.name.in_(batch), row.declared_at < micros).values(declared_at=micros))
 
 
@@ -148,8 +148,9 @@ def open_run(conn: Connection, key: str) -> int | None:
 
 
 def _first_run(conn: Connection, key: str, *statuses: int) -> int | None:
+    # Without the `+ 0`, a planner may find the minimum by walking through all jobs in the order of their ids.
     query = select(func.min(job.id + const(0))).where(job.run_status.in_(map(const, statuses)), job.schedule == key)
-    found = conn.scalar(conn.sql.using(query, by_run))  # The sum keeps the planner off the primary key.
+    found = conn.scalar(conn.sql.using(query, by_run))
     return None if found is None else int(found)
 
 

@@ -26,7 +26,7 @@ class Scheduler:
         self._cut_off_at: float | None = None
 
     def fire_only_what_is_due_now(self) -> None:
-        """Else a schedule whose runs outlast its period would keep a draining worker for ever."""
+        """Ignores later occurrences, so that a draining worker ends even if a schedule's runs outlast its period."""
         self._cut_off_at = time.monotonic()
 
     def tally(self) -> None:
@@ -38,9 +38,9 @@ class Scheduler:
 
     def fire(self) -> tuple[bool, float]:
         """Fires what is due. Returns whether that made jobs, and the seconds until it should look again."""
-        made_jobs, pause = self._fire()
-        self.is_caught_up = pause > 0
-        return made_jobs, pause
+        made_jobs, wait = self._fire()
+        self.is_caught_up = wait > 0
+        return made_jobs, wait
 
     def _fire(self) -> tuple[bool, float]:
         store, interval = self._context.store, self._context.settings.polling_interval
