@@ -27,10 +27,10 @@ def declare(
     rewrite: bool,
     name: str | None = None,
 ) -> set[str]:
-    """Write an application's rules, and drop those that it had before. Another application's stay.
+    """Writes an application's rules as its worker starts, and drops those that it no longer has.
 
-    A rule also stays while a running worker declares it, since that worker may run newer code. Such rules are
-    returned, so that `uphold` can drop them later.
+    Another application's rules stay. So does one that a running worker declares, since that worker may run newer
+    code. Those are returned, so that `uphold` can drop them later. Without `rewrite`, it only adds what is missing.
     """
     ours, had_before = Application(name, frozenset(job_names)), set()
     if rewrite:
@@ -51,14 +51,17 @@ def uphold(
     rewrite: bool,
     overrule: bool = False,
 ) -> set[str]:
-    """Add what is missing; with `rewrite`, also replace what no running worker declares so.
+    """Adds the declared rules that are missing.
+
+    With `rewrite`, it also replaces a stored rule that differs, unless a running worker declares that one. With
+    `overrule`, it does so even then.
 
     Of `unwanted`, it drops the rules that are ours alone, and returns those that a running worker still declares.
     """
     rows = conn.execute(select(queue_rules)).all()
     stored = load_settings(conn).rules
     different = {pattern: wanted for pattern, wanted in declared.items() if stored.get(pattern) != wanted}
-    unwanted = {row.pattern for row in rows if row.pattern in unwanted and all(map(ours.succeeds, _owners(row)))}
+    unwanted = {row.pattern for row in rows if row.pattern in unwanted and all(map(ours.is_release_of, _owners(row)))}
     if not different and not unwanted:
         return unwanted
     running = (worker for worker in worker_rows.listing(conn) if worker.state == "running")
