@@ -28,8 +28,6 @@ from workhorse.runners.command import CommandRunner
 from workhorse.runners.dispatch import Runners
 from workhorse.schedules.scheduler import Scheduler
 
-_LARGE = 100  # Slots
-
 log = logging.getLogger("workhorse.worker")
 
 _ENOUGH_OUTCOMES = 100  # With so many, an exchange waits for no more.
@@ -52,19 +50,16 @@ class Slots:
         jobs = context.registry.jobs
         # Without a `pool_size`, each command gets a slot that is kept for it, so that other jobs cannot hold it up.
         self._kept = profile.job_names.difference(jobs) if context.settings.pool_size is None else frozenset()
-        self._size = max(profile.pool_size - len(self._kept), 1)
+        self.for_any_job = max(profile.pool_size - len(self._kept), 1)
         self._async = frozenset(name for name in profile.job_names if name in jobs and jobs[name].is_async)
-        self.for_any_job = self._size
-        # A large pool is filled by halves, so that one half runs while the server claims the other.
-        self._at_once = self._size // 2 if self._size >= _LARGE and not context.store.sql.single_writer else self._size
 
     def room(self, running: Mapping[tuple[int, int], Attempt], finished: int, runners: Runners) -> Room:
         """Returns what the next exchange may claim. It writes `finished` outcomes, whose slots count as free."""
         busy, kept = len(running) - finished, self._kept
         if kept:
             kept = kept.difference(attempt.name for attempt in running.values() if attempt.outcome is None)
-        free = min(max(self._size - busy + len(self._kept) - len(kept), 0), self._at_once)
-        if self._size <= MAX_THREADS:
+        free = max(self.for_any_job - busy + len(self._kept) - len(kept), 0)
+        if self.for_any_job <= MAX_THREADS:
             return Room(free, kept)
         free_threads = MAX_THREADS - runners.threads_among(busy)
         return Room(min(free, free_threads), kept) if free_threads > 0 else Room(free, kept, only=self._async)
