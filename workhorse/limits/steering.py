@@ -16,11 +16,11 @@ from workhorse.core.queues.settle import announce_change, apply_settings, load_s
 from workhorse.core.upkeep import Upkeep
 from workhorse.db.connection import Connection
 from workhorse.model.attempts import Claim
+from workhorse.model.definitions import COMMAND_PREFIX, name_on_host
 from workhorse.model.errors import Refused
 from workhorse.model.queues import UNLIMITED, describe_changes
 from workhorse.model.records import Override, Pause
 from workhorse.model.times import SECOND, brief, from_micros
-from workhorse.schedules.declaration import COMMAND_PREFIX, name_on_host
 from workhorse.tables import rows
 from workhorse.tables.schema import name_pauses, queue_overrides, queue_pauses
 

@@ -12,7 +12,7 @@ from sqlalchemy import delete, select, update
 from workhorse.core.liveness import worker_rows
 from workhorse.db.connection import Connection, batches
 from workhorse.model.applications import Application
-from workhorse.schedules.declaration import COMMAND_PREFIX
+from workhorse.model.definitions import COMMAND_PREFIX
 from workhorse.tables import rows
 from workhorse.tables.schema import applications, schedules
 
