@@ -58,7 +58,7 @@ class Ddl:
         conn.command(statement)
 
 
-class Postgres(Ddl):
+class PostgresDdl(Ddl):
     def add_index(self, index: Index, *, in_use: bool) -> list[str]:
         (create,) = super().add_index(index, in_use=in_use)
         if not in_use:
@@ -105,7 +105,7 @@ def _is_concurrent(statement: str) -> bool:
     return " INDEX CONCURRENTLY " in statement
 
 
-class MySQL(Ddl):
+class MySQLDdl(Ddl):
     def add_index(self, index: Index, *, in_use: bool) -> list[str]:
         (create,) = super().add_index(index, in_use=in_use)
         return [f"{create} ALGORITHM=INPLACE LOCK=NONE" if in_use else create]
@@ -126,7 +126,7 @@ class MySQL(Ddl):
         conn.command(statement)
 
 
-class Oracle(Ddl):
+class OracleDdl(Ddl):
     """Oracle's DDL fails at once on a busy table. ONLINE indexes are left out, as only one edition has them."""
 
     # It takes no lock against other hosts, since DBMS_LOCK needs a grant that an owner of tables may lack.
@@ -144,5 +144,5 @@ class Oracle(Ddl):
 
 
 def ddl_for(compiler: Compiler) -> Ddl:
-    kinds = {"sqlite": Ddl, "postgresql": Postgres, "mysql": MySQL, "mariadb": MySQL, "oracle": Oracle}
+    kinds = {"sqlite": Ddl, "postgresql": PostgresDdl, "mysql": MySQLDdl, "mariadb": MySQLDdl, "oracle": OracleDdl}
     return kinds[compiler.name](compiler)
