@@ -63,7 +63,7 @@ def test_a_worker_that_hangs_in_boot_is_killed_and_replaced(daemon, project):
     supervisor = project.start("run", "--processes", 1)
     hung = int(wait_until(lambda: project.read("hung")))
     pids = daemon.wait_for_workers(1)
-    assert {process.pid for process in daemon.processes()} == pids != {hung}
+    assert {process.pid for process in daemon.processes("work")} == pids != {hung}
     assert "boot_timeout" in supervisor.output()
 
 

@@ -76,7 +76,10 @@ class Questions:
         self._last_told = in_background(ask) or self._last_told
 
     def dismiss_idle_deputy(self) -> None:
-        if time.monotonic() - self._deputy_asked_at > _DEPUTY_STAYS_FOR and self._one_at_a_time.acquire(blocking=False):
+        """It stays for a while only if a worker is in trouble, so that a further question may need it."""
+        is_calm = bool(workers := self._workers()) and all(one.ready and not one.is_silent for one in workers)
+        is_idle = is_calm or time.monotonic() - self._deputy_asked_at > _DEPUTY_STAYS_FOR
+        if is_idle and self._one_at_a_time.acquire(blocking=False):
             self._dismiss_deputy()
             self._one_at_a_time.release()
 
