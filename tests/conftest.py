@@ -13,7 +13,7 @@ from tests.support.project import Project
 from tests.support.servers import ON_MYSQL, SERVERS, Redis
 from workhorse import Workhorse
 
-pytest_plugins = [f"tests.support.{name}" for name in ("cli", "daemon", "remedies", "schedules", "shop")]
+pytest_plugins = [f"tests.support.{name}" for name in ("cli", "daemon", "schedules", "shop")]
 
 # WORKHORSE_TEST_URL adds any real server. Its tables are dropped before each test.
 DATABASES = ["sqlite", *SERVERS, *["external"] * ("WORKHORSE_TEST_URL" in os.environ)]

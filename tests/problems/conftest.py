@@ -1,0 +1,1 @@
+from tests.support.remedies import operator  # noqa: F401
