@@ -106,7 +106,11 @@ class Enqueuer(Generic[P]):
         """Returns where the jobs go, and what they are inserted with."""
         new = hooked(self._definition.on_enqueue, self._new, encoded)
         destination = self._connect().destination(self._session)
-        if new.has_key and (job := running.get()) and job.holds_key(destination.store, new.options.unique_key):
+        if (
+            new.has_key
+            and (job := running.get())
+            and job.holds_key(destination.store, new.name, new.options.unique_key)
+        ):
             new = new.changed(waits_for=job.id)
         around = filling.get()
         if block := around if self._batch is _AROUND else self._batch:

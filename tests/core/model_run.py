@@ -197,8 +197,10 @@ class Run:
             return self.trade(worker, [self.end_attempt(attempt, draw.ending(self.dice))], 0, is_quick=True)
         joins = parent.is_member and not parent.batch.has_ended and self.chance(0.7)
         own_key = {"unique_key": parent.unique_key} if parent.unique_key else {}
+        name = parent.name if own_key and self.chance(0.7) else name
         drawn = draw.options(self.dice, without=["debounce_key"] * joins, **own_key)
-        new = NewJob(name, JobOptions().updated(self.given(drawn))).changed(waits_for=parent.id if own_key else None)
+        hands_over = own_key and name == parent.name
+        new = NewJob(name, JobOptions().updated(self.given(drawn))).changed(waits_for=parent.id if hands_over else None)
         new = new.changed(batch_id=parent.batch.id, member_status=schema.MEMBER_OPEN) if joins else new
         arguments, place = [json.dumps({"change": change})], {"batch": parent.batch, "is_member": True} if joins else {}
         if self.chance(0.5):  # It goes on running, as one with `transaction=False` does.

@@ -107,7 +107,7 @@ class Model:
     overrides: dict = field(default_factory=dict)  # An operator's limits, by queue.
     paused: dict = field(default_factory=dict)  # When its pause ends, by queue, job name or schedule.
     batches: list = field(default_factory=list)
-    key_takers: dict = field(default_factory=dict)  # The job that last took it, by unique key.
+    key_takers: dict = field(default_factory=dict)  # The job that last took it, by name and unique key.
     alone: set = field(default_factory=set)  # The schedules that have one unfinished run at a time.
     buckets: dict = field(default_factory=dict)  # By queue, each with the time of its last start.
     spent_at: dict = field(default_factory=dict)  # When a queue's rate was last charged, or may have been.
@@ -178,7 +178,7 @@ class Model:
             if twins[-1].state == "waiting":
                 return twins[-1]
             new.waits_for = twins[-1]
-        if holder := self.key_holder(new.unique_key):
+        if holder := self.key_holder(new):
             if holder is not by and holder not in self.overdue():
                 return holder
             new.waits_for = new.handed_by = holder
@@ -201,11 +201,11 @@ class Model:
     def add(self, job, id):
         job.id, self.jobs[id] = id, job
         if job.unique_key:
-            self.key_takers[job.unique_key] = job
+            self.key_takers[job.name, job.unique_key] = job
         return job
 
-    def key_holder(self, key):
-        taker = self.key_takers.get(key)
+    def key_holder(self, job):
+        taker = self.key_takers.get((job.name, job.unique_key))
         unfinished = list(filter(self.is_unfinished, (taker, taker and taker.handed_by)))
         return min(unfinished, key=lambda job: job in self.overdue(), default=None)
 
@@ -254,7 +254,7 @@ class Model:
         """Checks the promises that no option of a job, and no action of an operator, may break."""
         running = [other for other in self.jobs.values() if other.state == "started"]
         assert job.expires_at is None or self.now < job.expires_at
-        assert not (job.unique_key and job.unique_key in {other.unique_key for other in running})
+        assert not (job.unique_key and (job.name, job.unique_key) in {(one.name, one.unique_key) for one in running})
         assert not [other for other in self.twins(job.name, job.debounce_key) if other in running]
         if (rule := self.rule(job.queue)).rate:
             bucket, last = self.buckets.get(job.queue, (Bucket(INTERVAL, rule.burst), self.now))
@@ -298,7 +298,7 @@ class Model:
     def reset(self, job, force=False):
         if not (job.state in FINISHED or (force and job.state == "started")) or job.is_replaced:
             return False
-        if self.key_holder(job.unique_key) not in (None, job):
+        if self.key_holder(job) not in (None, job):
             return False
         if job.state in FINISHED and self.twins(job.name, job.debounce_key):
             return False
@@ -352,8 +352,8 @@ class Model:
     def delete(self, job):
         if job.state == "started":
             return False
-        if self.key_takers.get(job.unique_key) is job:
-            self.key_takers[job.unique_key] = job.handed_by if self.is_unfinished(job.handed_by) else None
+        if self.key_takers.get((job.name, job.unique_key)) is job:
+            self.key_takers[job.name, job.unique_key] = job.handed_by if self.is_unfinished(job.handed_by) else None
         self.spent_at[job.queue] = self.now  # It may have been cleared to start, and nothing tells that it did not.
         del self.jobs[job.id]
         return True

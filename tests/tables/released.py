@@ -118,6 +118,18 @@ def try_keys(app):
     print(later.options(unique_key="taken").enqueue(1).created, later.options(debounce_key="taken").enqueue(1).created)
 
 
+def take_keys(app):
+    """Once the file `go` exists, enqueues each "NAME KEY" of the file `wanted`, and prints those that it won."""
+    handles = {name: app.job(lambda: None, name=name) for name in ("welcome", "invoice")}
+    wanted = [line.split() for line in Path("wanted").read_text().splitlines()]
+    Path("ready").write_text("yes")
+    while not Path("go").exists():
+        time.sleep(0.001)
+    for name, key in wanted:
+        if handles[name].options(unique_key=key).enqueue().created:
+            print(name, key)
+
+
 def work(app):
     """Enqueues and works until the file `stop` appears, and prints how many jobs it enqueued."""
     use_every_feature(app)

@@ -209,6 +209,44 @@ def test_both_releases_share_keys_alerts_and_counts(released, new, start_release
     assert new.reports.totals()[0] == new.jobs.count(state="succeeded")
 
 
+def test_both_releases_never_take_one_names_key(start_released, project, new):
+    def released_takes(*wanted, meanwhile=lambda: None):
+        project.write("wanted", "\n".join(wanted))
+        process = start_released("take_keys")
+        wait_until(lambda: project.read("ready"))
+        project.write("go", "")
+        meanwhile()
+        won = output_of(process).splitlines()
+        [(project.folder / name).unlink() for name in ("ready", "go")]
+        return won
+
+    def take(name, key):
+        return new.find_job(name).options(unique_key=key).enqueue()
+
+    assert len(released_takes("welcome a", "welcome b")) == 2
+    new.migrate()
+    [new.job(lambda: None, name=name) for name in ("welcome", "invoice")]
+    welcomes, invoices = ({key: take(name, key) for key in "abcde"} for name in ("welcome", "invoice"))
+    assert [key for key, job in welcomes.items() if job.created] == ["c", "d", "e"]
+    assert all(job.created for job in invoices.values())
+
+    # Whichever of the two names ends first, the other keeps the key.
+    for job in (welcomes["a"], invoices["b"], welcomes["c"], invoices["d"], welcomes["e"], invoices["e"]):
+        new.jobs.cancel(job.id)
+    new.jobs.delete(invoices["d"].id)
+    held = ["invoice a", "welcome b", "invoice c", "welcome d"]
+    raced, ours = [f"welcome {number}" for number in range(60)], []
+
+    def race():  # It goes through the keys from both ends, so that it meets the release.
+        ours.extend(
+            line for pair in zip(raced, reversed(raced), strict=True) for line in pair if take(*line.split()).created
+        )
+
+    theirs = released_takes(*raced, *held, "invoice e", meanwhile=race)
+    assert sorted(ours + theirs) == sorted([*raced, "invoice e"])
+    assert not any(take(*line.split()).created for line in [*held, "invoice e"])
+
+
 def as_far_as(known, shown):
     """Returns `shown` without the fields that were added since `known` was written."""
     if isinstance(known, dict) and isinstance(shown, dict):

@@ -44,7 +44,7 @@ def enqueue(
     max_lateness: Annotated[str | None, Option(metavar="DURATION", help="Report a start later than this.")] = None,
     retries: Annotated[int | None, Option(metavar="N", help="Further attempts after a failure.")] = None,
     timeout: Annotated[str | None, Option(metavar="DURATION", help="Stop it after this long.")] = None,
-    unique_key: Annotated[str | None, Option(metavar="KEY", help="Only if no unfinished job has this key.")] = None,
+    unique_key: Annotated[str | None, Option(metavar="KEY", help="Only if no unfinished NAME has this key.")] = None,
     wait: Annotated[bool, Option("--wait", help="Wait for its end, and print its result as JSON.")] = False,
     wait_timeout: Annotated[
         str | None, Option(metavar="DURATION", help="Wait no longer than this, and then exit with 124.")

@@ -111,7 +111,7 @@ class NewJob:
         Returns the twin instead, if there is one. Returns None if the shortcut does not apply; then call `insert`.
         """
         key = str(self.options.unique_key)
-        taker, twin = unique_keys.last_taker(conn, key)
+        taker, twin = unique_keys.last_taker(conn, self.name, key)
         if taker is not None or not conn.direct:
             return twin
         statement = (_insert_one, self._given, True)
@@ -132,13 +132,7 @@ class NewJob:
         """
         options = self.options
         if options.unique_key is not None:
-            found = self._lock_key(conn, options.unique_key, outside)
-            # A twin past its deadline is about to expire, so it cannot stand in for this job. But a worker may have
-            # claimed it at the last instant, so this job waits until it has ended.
-            if found.twin and found.is_overdue:
-                return self.changed(waits_for=found.twin.id)._insert_rows(conn, argument_list, ids)
-            if found.twin:
-                return [found.twin]
+            return [self._take_key(conn, options.unique_key, argument_list[0], outside, ids)]
         if options.debounce_key is not None:
             return [self._debounce(conn, options.debounce_key, argument_list[0], outside, ids)]
         return self._insert_rows(conn, argument_list, ids)
@@ -146,6 +140,20 @@ class NewJob:
     def changed(self, **changes: Any) -> "NewJob":
         """Returns a copy with these fields of its options replaced."""
         return NewJob(self.name, msgspec.structs.replace(self.options, **changes))
+
+    def _take_key(
+        self, conn: Connection, key: str, arguments: str, outside: Database | None, ids: Sequence[int] | None
+    ) -> Enqueued:
+        found = self._lock_key(conn, key, outside)
+        if found.twin and not found.is_overdue:
+            return found.twin
+        # A twin past its deadline is about to expire, so it cannot stand in for this job. But a worker may have
+        # claimed it at the last instant, so this job waits until it has ended.
+        (receipt,) = (self.changed(waits_for=found.twin.id) if found.twin else self)._insert_rows(
+            conn, [arguments], ids
+        )
+        unique_keys.take(conn, key, receipt.id, found)
+        return receipt
 
     def _debounce(
         self, conn: Connection, key: str, arguments: str, outside: Database | None, ids: Sequence[int] | None
@@ -167,8 +175,6 @@ class NewJob:
             ids = [self.insert_plain(conn, arguments) for arguments in argument_list]
         else:
             ids = [id for chunk in _chunks(argument_list) for id in self._insert_chunk(conn, chunk)]
-        if options.unique_key is not None:
-            unique_keys.take(conn, options.unique_key, ids[0])
         if options.queue is not None and not options.delay:
             nudges.add(conn, [options.queue], options.priority)
         name, queue, priority = self.name, options.queue, options.priority
@@ -188,9 +194,10 @@ class NewJob:
 
         def look(through: Database | None) -> Holding:
             """Reads who holds the key. A waiting twin's deadline is moved, so that it lasts as this job would."""
-            found = through.read(unique_keys.holding, key) if through else unique_keys.holding(conn, key)
+            read = partial(unique_keys.holding, job_name=self.name, unique_key=key)
+            found = through.read(read) if through else read(conn)
             if found.twin is None or found.twin.id == self.options.waits_for:
-                return Holding(found.taker)
+                return found._replace(twin=None, time_left=None)
             if found.time_left is None:
                 return found
             # The UPDATE has the last word, since this very transaction may have moved the deadline already.

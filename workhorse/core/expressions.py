@@ -57,3 +57,8 @@ def still_in(*phases: str) -> ColumnElement[bool]:
     LOWER changes no value. It keeps the planner off the phase's index, where it might scan millions of entries.
     """
     return func.lower(job.phase).in_(map(const, phases))
+
+
+def predecessor() -> ColumnElement[int]:
+    """The twin that must finish before a job becomes due. A job that only shares its unique key is none."""
+    return case((job.runs_beside.is_(None), job.waits_for)).label("waits_for")

@@ -12,7 +12,7 @@ import msgspec
 from sqlalchemy import Column, Select, func, select
 
 from workhorse.core import job_conditions
-from workhorse.core.expressions import as_stored, indexed_phase, job, still_in
+from workhorse.core.expressions import as_stored, indexed_phase, job, predecessor, still_in
 from workhorse.core.job_conditions import LARGEST_ID as LARGEST_ID
 from workhorse.db.connection import Connection, batches
 from workhorse.db.dialects.base import Dialect
@@ -59,7 +59,8 @@ def select_jobs(*, whole: bool = False) -> Select[Any]:
     """Selects what `to_job` needs. Unless `whole` is set, long arguments are cut, and the record has None for them."""
     start = func.substr(job.arguments, const(1), const(_ARGUMENTS_IN_A_LISTING), type_=job.arguments.type)
     return select(
-        *(column for column in jobs.c if column.name not in ("arguments", "meta")),
+        *(column for column in jobs.c if column.name not in ("arguments", "meta", "waits_for")),
+        predecessor(),
         as_stored(job.meta).label("meta"),
         as_stored(job.arguments if whole else start).label("given"),
     )

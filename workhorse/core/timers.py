@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import select
 
 from workhorse.core import transitions
-from workhorse.core.expressions import indexed_phase, is_shared, job, most, number, still_in
+from workhorse.core.expressions import indexed_phase, is_shared, job, most, number, predecessor, still_in
 from workhorse.core.upkeep import Upkeep
 from workhorse.db.connection import BATCH, Connection, Statement, batches
 from workhorse.db.dialects.base import Dialect
@@ -51,14 +51,14 @@ def _lock(sql: Dialect, timer: str) -> Any:
     unchanged = still_in(LATER) if timer == "due" else still_in(*WAITING)
     passed = _moment(timer) + const(0) <= number("moment")  # Adding 0 keeps the planner on the ids.
     return (
-        select(job.id, job.queue, job.waits_for)
+        select(job.id, job.queue, predecessor())
         .where(sql.among(job.id, "ids"), unchanged, passed)
         .with_for_update(skip_locked=True)
     )
 
 
 def _lock_first_shared(sql: Dialect, timer: str) -> Any:
-    rows = _passed(sql, timer, True).with_only_columns(job.id, job.queue, job.waits_for)
+    rows = _passed(sql, timer, True).with_only_columns(job.id, job.queue, predecessor())
     return rows.with_for_update(skip_locked=True)
 
 

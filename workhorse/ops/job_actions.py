@@ -111,7 +111,7 @@ def in_the_way_of_reset(conn: Connection, id: int) -> int | None:
     for one in map(
         LockedJob._make, conn.execute(select(*(job[name] for name in LockedJob._fields)).where(job.id == id))
     ):
-        if one.unique_key is not None and (twin := unique_keys.holding(conn, one.unique_key).twin):
+        if one.unique_key is not None and (twin := unique_keys.holding(conn, one.name, one.unique_key).twin):
             return twin.id
         if one.debounce_key is not None:
             return debouncing.holder(conn, one.name, one.debounce_key)
@@ -134,12 +134,12 @@ def _holds_up_next_run(conn: Connection, target: LockedJob) -> bool:
 
 def _retake_unique_keys(conn: Connection, targets: Sequence[LockedJob]) -> dict[int, str]:
     refusals: dict[int, str] = {}
-    takers: dict[str, int] = {}
+    takers: dict[tuple[str, str], int] = {}
     for key, target in sorted((str(one.unique_key), one) for one in targets):
         unique_keys.lock(conn, key)
-        twin = unique_keys.holding(conn, key).twin
-        if (taker := takers.setdefault(key, twin.id if twin else target.id)) == target.id:
-            unique_keys.take(conn, key, target.id)
+        found = unique_keys.holding(conn, target.name, key)
+        if (taker := takers.setdefault((target.name, key), found.twin.id if found.twin else target.id)) == target.id:
+            unique_keys.take(conn, key, target.id, found)
         else:
             refusals[target.id] = key_is_held(target, taker)
     return refusals
@@ -253,10 +253,10 @@ def rerun(conn: Connection, id: int, arguments: str, changes: dict[str, Any], ac
 
 def _options_of_rerun(conn: Connection, id: int) -> JobOptions:
     """As in a reset, a job that never ran keeps its time, and a deadline is kept while it lies ahead."""
-    columns = (*CARRIED, "phase", "attempt", "perform_at", "expires_at", "waits_for")
+    columns = (*CARRIED, "phase", "attempt", "perform_at", "expires_at", "waits_for", "runs_beside")
     old, now = conn.execute(select(*(job[name] for name in columns)).where(job.id == id)).one(), rows.now(conn)
     # A job that was handed a unique key still follows the twin that handed it over.
-    follows = old.unique_key and old.waits_for and old.phase not in FINISHED
+    follows = old.unique_key and old.waits_for and not old.runs_beside and old.phase not in FINISHED
     return msgspec.structs.replace(
         JobOptions(**{name: getattr(old, name) for name in CARRIED}),
         member_status=old.member_status and MEMBER_OPEN,

@@ -112,6 +112,7 @@ jobs = _table(
     Column("waits_for", BigInteger),  # It does not become due before that job has finished.
     Column("batch_id", BigInteger),
     Column("member_status", SmallInteger),  # Only a batch's members have one, and so not its `then`.
+    Column("runs_beside", SmallInteger),  # If set, `waits_for` is there only for version 0.2; see keys/unique_keys.py.
     sqlite_autoincrement=True,
 )
 
@@ -161,7 +162,7 @@ results = _table(
 )
 
 # Apart from jobs, so that a caller who holds a key in an open transaction never stalls a worker.
-unique_keys = _table("unique_keys", _given_key("name", Name), Column("job_id", BigInteger))
+unique_keys = _table("unique_keys", _given_key("name", Name), Column("job_id", BigInteger), Column("others", LongText))
 
 # "Look at this queue again." Anyone may add one without taking a lock.
 nudges = _table(

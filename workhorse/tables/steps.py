@@ -47,6 +47,8 @@ STEPS: list[Step | None] = [
     schema.boots,
     LEAVE_FIRST_FORMAT,
     schema.schedules.c.paused_until,
+    schema.unique_keys.c.others,
+    schema.jobs.c.runs_beside,
 ]
 
 

@@ -61,7 +61,7 @@ class Follower:
         if not self._session.in_transaction():
             self._session.begin()
         for entry in self._entries if new.options.unique_key is not None else ():
-            if entry.new.options.unique_key == new.options.unique_key:
+            if (entry.new.name, entry.new.options.unique_key) == (new.name, new.options.unique_key):
                 return [msgspec.structs.replace(entry.receipts[0], created=False)]
         receipts = self._receipts(new, argument_list)
         if receipts[0].created:

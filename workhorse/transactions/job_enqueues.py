@@ -57,7 +57,7 @@ class JobEnqueues:
         write = partial(self._write_jobs, new, argument_list)
         if connection.can_write_at_once:
             return write(_Entry(write, goes_with_rollback))
-        twin = None if key is None else database.read(unique_keys.last_taker, key)[1]
+        twin = None if key is None else database.read(unique_keys.last_taker, new.name, key)[1]
         if twin and twin.id != new.options.waits_for:
             return [twin]
         ids = connection.patiently(lambda: database.write(database.sql.reserve_ids, jobs, len(argument_list)))

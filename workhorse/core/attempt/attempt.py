@@ -267,9 +267,9 @@ class Attempt:
             return usual
         return InJob(self, usual) if usual.store.sql.identity == self.context.store.sql.identity else usual
 
-    def holds_key(self, store: Store, unique_key: str | None) -> bool:
+    def holds_key(self, store: Store, name: str, unique_key: str | None) -> bool:
         """Whether this is its own unique key, which it may hand over to a successor."""
-        is_same = unique_key is not None and unique_key == self.claim.unique_key
+        is_same = unique_key is not None and (name, unique_key) == (self.claim.name, self.claim.unique_key)
         return is_same and store.sql.identity == self.context.store.sql.identity
 
     def check_separate_enqueue(self, store: Store) -> None:
