@@ -176,7 +176,7 @@ def test_a_lost_worker_and_a_failed_command_are_events(app, sentry):
 def test_a_missing_extra_is_named(extra, package):
     code = f"import sys; sys.modules[{package!r}] = None; import workhorse.{extra}"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stderr.endswith(f"pip install 'workhorse[{extra}]'\n")
+    assert result.stderr.endswith(f"pip install {'sentry-sdk' if extra == 'sentry' else 'opentelemetry-api'}\n")
 
 
 def test_a_job_in_a_process_is_one_event_whether_it_raises_or_crashes(project):

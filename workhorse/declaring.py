@@ -5,7 +5,7 @@ import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
 from workhorse.arguments.signatures import is_lazy
 from workhorse.batches.records import Call
@@ -40,6 +40,12 @@ class Declaring(ABC):
 
     @abstractmethod
     def _connect(self) -> Link: ...
+
+    if not TYPE_CHECKING:  # A type checker that saw this would accept `app.task`.
+
+        @property
+        def task(self):
+            raise AttributeError("a Workhorse has no 'task'; write @app.job")
 
     @overload
     def job(self, target: Callable[P, R], /, **options: Unpack[DefinitionOptions]) -> JobHandle[P, R]: ...

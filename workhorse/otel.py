@@ -1,4 +1,4 @@
-"""Traces jobs with OpenTelemetry, by its conventions for messaging. It needs the extra `workhorse[otel]`."""
+"""Traces jobs with OpenTelemetry, by its conventions for messaging. It needs the package `opentelemetry-api`."""
 
 import weakref
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from workhorse.worker import tracing
 try:
     from opentelemetry import context, propagate, trace
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("workhorse.otel needs OpenTelemetry: pip install 'workhorse[otel]'") from error
+    raise ModuleNotFoundError("workhorse.otel needs OpenTelemetry: pip install opentelemetry-api") from error
 
 _KEY = "otel"
 _installed: weakref.WeakSet[Workhorse] = weakref.WeakSet()

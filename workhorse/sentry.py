@@ -1,4 +1,4 @@
-"""Sends each job's final failure to Sentry, and continues the enqueuer's trace. It needs `workhorse[sentry]`."""
+"""Sends each job's final failure to Sentry, and continues the enqueuer's trace. It needs `sentry-sdk`."""
 
 import contextlib
 import weakref
@@ -16,7 +16,7 @@ try:
     from sentry_sdk.scope import use_isolation_scope, use_scope
     from sentry_sdk.utils import event_from_exception
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("workhorse.sentry needs Sentry's SDK: pip install 'workhorse[sentry]'") from error
+    raise ModuleNotFoundError("workhorse.sentry needs Sentry's SDK: pip install sentry-sdk") from error
 
 _KEY = "sentry"
 _IS_SENT = "is_sent_to_sentry"  # An attribute of the error.

@@ -101,7 +101,7 @@ def test_settings_apply_to_later_lines_and_the_file_is_accepted(imported, cli, p
     assert not {"mail_output", "timezone", "overlap", "user"} & {*a, *c}
     assert [os.path.basename(one["env"]["SHELL"]) for one in (a, b, c)] == ["sh", "bash", "dash"]
     assert c["env"]["A"] == "b # c" and "A" not in b["env"]
-    for word in ("tab:5: it has a pipe", "workhorse[alerts]", "*/90"):
+    for word in ("tab:5: it has a pipe", "pip install apprise", "*/90"):
         assert word in imported.result.err and word in imported.result.out
     project.write("workhorse.toml", imported.result.out)
     assert cli("run", "--dry-run").status == 0

@@ -52,3 +52,8 @@ def test_a_batch_is_not_taken_for_the_job_with_its_id():
         with pytest.raises(InvalidInput, match="not a batch"):
             asyncio.run(double.wait_async(app.batches.get(batch.id)))
         assert double.wait(app.batches.get(batch.id).then_id) == 100
+
+
+def test_celerys_decorator():
+    with pytest.raises(AttributeError, match=r"write @app\.job"):
+        app.task(lambda: None)

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
-from workhorse.model.text import printable, without_passwords
+from workhorse.model.text import printable, without_url_passwords
 
 
 class Span(NamedTuple):
@@ -23,7 +23,7 @@ _WORDS = re.compile(r" +|[^ ]+")
 def harmless(value: object, *, multiline: bool = False) -> str:
     """Returns a value as text that cannot control the terminal and shows no URL's password."""
     text = printable(value, multiline=multiline)
-    return without_passwords(text) if "://" in text else text
+    return without_url_passwords(text)
 
 
 def span(value: object, role: str = "") -> Span:

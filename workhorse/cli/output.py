@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from typer import Context
 
 from workhorse.model.errors import Refused
-from workhorse.model.text import masked, printable, without_passwords
+from workhorse.model.text import masked, printable, without_url_passwords
 from workhorse.model.times import brief
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ _MAY_SHRINK = {"NAME", "QUEUE", "QUEUES", "THEN", "KEY", "WHEN", "WORKER", "SLOT
 
 
 def harmless(value: object, *, multiline: bool = False) -> str:
-    return printable(without_passwords(str(value)), multiline=multiline)
+    return printable(without_url_passwords(str(value)), multiline=multiline)
 
 
 def say(text: object) -> None:

@@ -188,8 +188,7 @@ class _Reader:
         if not self.addresses["MAILTO"]:
             return {"alert_to": []}
         self._say_once(
-            "MAILTO becomes alert_to, through the mail server on localhost:25. "
-            "It needs an extra: pip install 'workhorse[alerts]'"
+            "MAILTO becomes alert_to, through the mail server on localhost:25. It needs Apprise: pip install apprise"
         )
         url = mail.through_local_server(self.addresses["MAILTO"], self.addresses.get("MAILFROM", []))
         return {"alert_to": [url], "mail_output": True}

@@ -22,7 +22,7 @@ from workhorse.db.lent import lent
 from workhorse.db.reply_timeout import ReplyTimeout
 from workhorse.host import private_names
 from workhorse.model.errors import DatabaseError, InvalidInput, SchemaError, WorkhorseError
-from workhorse.model.text import storable, without_passwords
+from workhorse.model.text import Secrets, storable
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -267,7 +267,7 @@ class Database(forks.ForkAware):
 
     def _one_line(self, error: BaseException) -> str:
         lines = str(getattr(error, "orig", None) or error).strip().splitlines() or [type(error).__name__]
-        return storable(without_passwords(lines[0], self.password), 400)
+        return storable(Secrets(password=self.password).hide(lines[0]), 400)
 
     def _take(self) -> Connection:
         while conn := self._idle.take():

@@ -5,7 +5,7 @@ import traceback
 import msgspec
 
 from workhorse.model.options import EXCLUSIVE
-from workhorse.model.text import MAX_NAME, MAX_SUMMARY, storable, without_passwords
+from workhorse.model.text import MAX_NAME, MAX_SUMMARY, Secrets, storable
 from workhorse.model.tracebacks import from_the_job_on
 
 
@@ -67,7 +67,7 @@ class Failure(msgspec.Struct, frozen=True):
             message, story = f"{kind}: {summary}" if str(summary) else kind, "".join(summary.format())
         except Exception:  # An exception's own code can raise anything.
             message, story = kind, "".join(traceback.format_tb(error.__traceback__))
-        message, story = without_passwords(message, secret), without_passwords(story, secret)
+        message, story = map(Secrets(password=secret).hide, (message, story))
         return cls(kind, storable(message, MAX_SUMMARY - len(remark)) + remark, storable(story, 16_000))
 
 

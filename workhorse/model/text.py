@@ -1,10 +1,12 @@
 """Users' text on its way into the database and onto a terminal."""
 
 import difflib
+import json
 import re
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 from workhorse.model.errors import InvalidInput
 
@@ -16,10 +18,29 @@ MAX_TEXT = 32_000
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 # Control codes, and the marks that reorder or break a line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_SECRET_KEY = re.compile(
-    r"passw|passphrase|pwd|secret|token|credential|authorization|cookie|(api|access|private).?key", re.I
-)
+_SECRET_NAME = "passw|passphrase|pwd|secret|token|credential|authorization|cookie|(?:api|access|private).?key"
+_SECRET_KEY = re.compile(_SECRET_NAME, re.I)
+# Looking for these words is much quicker than a search with the patterns, and most texts have none of them.
+_PARTS_OF_SECRET_NAMES = ("pass", "pwd", "secret", "token", "credential", "authorization", "cookie", "key")
 _URL_PASSWORD = re.compile(r"(://[^\s:/@]*:)[^\s/]+@")
+_QUOTED = r"""b?(?P<quote>\\?['"])(?P<quoted>(?:(?!(?P=quote))(?:\\.|.))++)"""
+# In each of these, the group `quoted` or `bare` is a secret. A colon alone does not count, since "bad token: it has
+# expired" is a sentence. Nor do `token=token` and `token={token}`, which are lines of source in a traceback.
+_NAMED_SECRETS = [
+    re.compile(pattern, re.I)
+    for pattern in (
+        # As in a URL's query, an option, a variable, or a call: api_key=VALUE
+        rf"(?<![\w.-])(?=[\w.-]{{0,80}}?(?:{_SECRET_NAME}))(?P<name>[\w.-]++)\]?=(?!=|(?P=name)[,)]|\{{\w+\}})"
+        rf"""(?:{_QUOTED}|(?P<bare>[^\s&'"]*[^\s&'",;.:)\]}}>\\]))""",
+        # As in a dict or in JSON: "api_key": "VALUE"
+        rf"""(?:{_SECRET_NAME})[\w.-]{{0,80}}\\?['"]: ?{_QUOTED}""",
+        # As in an HTTP header: X-Api-Key: VALUE
+        rf"\b(?:authorization|cookie|\w{{1,20}}-(?:{_SECRET_NAME})|api-key)"
+        r""": (?P<bare>[^\r\n'"\\]+)""",
+    )
+]
+_SHORTEST_SECRET = 8  # A shorter value would also be found where it is no secret, and masking it there gives it away.
+_LONGEST_WORD = 11
 # What other schedulers call our options. A likeness of letters would suggest the wrong one.
 _OUR_WORDS = {
     theirs: ours
@@ -109,9 +130,75 @@ def printable(value: object, *, multiline: bool = False) -> str:
     return _UNPRINTABLE.sub(_escaped, str(value))
 
 
-def without_passwords(text: str, secret: str | None = None) -> str:
-    """Hides those in URLs, and `secret` wherever it stands."""
-    return _URL_PASSWORD.sub(r"\1***@", text.replace(secret, "***") if secret else text)
+def without_url_passwords(text: str) -> str:
+    return _URL_PASSWORD.sub(r"\1***@", text) if "://" in text else text
+
+
+def without_passwords(text: str) -> str:
+    """Masks the passwords in URLs, and each value that follows a name such as `api_key`."""
+    text, lower = without_url_passwords(text), text.lower()
+    if any(part in lower for part in _PARTS_OF_SECRET_NAMES):
+        for pattern in _NAMED_SECRETS:
+            text = pattern.sub(_name_and_mask, text)
+    return text
+
+
+def _name_and_mask(match: re.Match[str]) -> str:
+    start = match.start("quoted" if match.groupdict().get("quoted") else "bare")
+    return f"{match.string[match.start() : start]}***"
+
+
+class Secrets:
+    """The secrets that an error or a log may quote without their names.
+
+    These are the texts in `values` that `masked` hides by their keys, and the database's password.
+    """
+
+    def __init__(self, values: object = None, password: str | None = None) -> None:
+        spellings = {
+            spelling
+            for secret in _texts_under_secret_keys(values)
+            if len(secret) >= _SHORTEST_SECRET
+            for spelling in _spellings(secret)
+        }
+        self._texts = sorted(spellings, key=len, reverse=True)  # One may be a part of another.
+        self._password = password
+
+    def hide(self, text: str) -> str:
+        """Masks these secrets, and all that `without_passwords` masks."""
+        for secret in self._texts:
+            text = text.replace(secret, "***")
+        if self._password and self._password in text:
+            text = _without_password(text, self._password)
+        return without_passwords(text)
+
+
+def _texts_under_secret_keys(values: object) -> Iterator[str]:
+    left = [(values, False)]
+    while left:
+        value, is_secret = left.pop()
+        if isinstance(value, dict):
+            left += [(item, is_secret or bool(_SECRET_KEY.search(key))) for key, item in value.items()]
+        elif isinstance(value, list):
+            left += [(item, is_secret) for item in value]
+        elif is_secret and isinstance(value, str):
+            yield value
+
+
+def _spellings(secret: str) -> set[str]:
+    """Returns the text as it stands by itself, in a `repr`, in JSON and in a URL."""
+    encoded = secret.encode(errors="replace")
+    return {secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(encoded), quote_plus(encoded)}
+
+
+def _without_password(text: str, password: str) -> str:
+    """Masks a password only where it stands as one. With the password "shop", "work***.csv" would give it away."""
+    exact = re.escape(password)
+    places = [rf"(?<=[:/])(?<!//){exact}(?=@)", rf"""((?i:passw\w*|identified by)[ :='"]{{1,4}}|\s-p){exact}(?!\w)"""]
+    may_be_a_word = password.isalpha() and len(password) <= _LONGEST_WORD
+    if len(password) >= _SHORTEST_SECRET and not may_be_a_word:
+        places.append(rf"(?<![\w/.@-]){exact}(?![\w/@-]|\.\w)")
+    return re.sub("|".join(places), r"\1***", text)
 
 
 def masked(value: Any) -> Any:

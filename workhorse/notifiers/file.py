@@ -13,21 +13,26 @@ from collections.abc import Callable
 from pathlib import Path
 
 from workhorse.db.database import Database
+from workhorse.model import private_files
 from workhorse.notifiers.base import BackgroundNotifier
 
 _SUFFIX = ".wake"
 
 
 class FileNotifier(BackgroundNotifier):
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], *, is_private: bool = False) -> None:
+        """Any user may wake the workers, unless the folder `is_private`. A pipe holds nothing about jobs."""
         super().__init__()
         self.folder = Path(folder).absolute()
+        self._is_private = is_private
         self._pipe: Path | None = None
 
     @classmethod
     def beside(cls, database: Database) -> "FileNotifier":
+        if side_folder := database.sql.side_folder:
+            return cls(side_folder, is_private=True)
         digest = hashlib.sha256(repr(database.sql.identity).encode()).hexdigest()[:16]
-        return cls(database.sql.side_folder or _temporary_folder() / f"workhorse-{digest}")
+        return cls(_temporary_folder() / f"workhorse-{digest}")
 
     def send(self) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -37,14 +42,14 @@ class FileNotifier(BackgroundNotifier):
 
     def listen(self, wake: Callable[[], None], stopped: threading.Event) -> None:
         if not self.folder.exists():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            if self.folder.parent == _temporary_folder():
+            self.folder.mkdir(private_files.FOLDER_MODE if self._is_private else 0o777, parents=True, exist_ok=True)
+            if self.folder.parent == _temporary_folder() and not self._is_private:
                 self.folder.chmod(0o1777)  # The web server and the workers are often different users.
         unopened = self.folder / secrets.token_hex(8)
-        os.mkfifo(unopened)
+        os.mkfifo(unopened, 0o600)
         # Opening it for writing too keeps it from reading as closed. It is named once open, or it would look stale.
         with open(os.open(unopened, os.O_RDWR), "rb", buffering=0) as pipe:
-            unopened.chmod(0o622)
+            unopened.chmod(0o620 if self._is_private else 0o622)
             self._pipe = path = unopened.rename(unopened.with_suffix(_SUFFIX))
             waiting = select.poll()
             waiting.register(pipe, select.POLLIN)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from workhorse.core.expressions import indexed_phase, job
 from workhorse.db.connection import Connection, batches
 from workhorse.db.database import Database
 from workhorse.db.dialects.base import LOCK_WAIT, Dialect
+from workhorse.model import private_files
 from workhorse.model.records import Job, WorkerInfo
 from workhorse.model.states import HELD
 from workhorse.model.times import SECOND, from_micros
@@ -113,7 +115,7 @@ class StackFiles:
 
     def ask(self, database: Database, key: Key) -> None:
         _make_folder(self._requests)
-        (self._requests / _name(key)).touch()
+        private_files.touch(self._requests / _name(key))
 
     def asked(self, conn: Connection) -> set[Key]:
         return set(_listing(self._requests))
@@ -123,7 +125,8 @@ class StackFiles:
         for key, (sample, age) in samples.items():
             _make_folder(self._answers)
             unfinished = self._answers / f"{os.getpid()}-{_name(key)}"
-            unfinished.write_bytes(b"%d %d\n%b" % (now, now - round(age * SECOND), msgspec.json.encode(sample)))
+            times = b"%d %d\n" % (now, now - round(age * SECOND))
+            private_files.write(unfinished, times + msgspec.json.encode(sample))
             unfinished.replace(self._answers / _name(key))
             (self._requests / _name(key)).unlink(missing_ok=True)
 
@@ -162,10 +165,11 @@ def _listing(folder: Path) -> list[Key]:
 def _make_folder(folder: Path) -> None:
     """Gives the folder to the database's owner, since an operator may be root where the worker is not."""
     if not folder.is_dir():
-        folder.mkdir(parents=True, exist_ok=True)
+        private_files.make_folder(folder.parent)
+        private_files.make_folder(folder)
         with contextlib.suppress(PermissionError):
             parent = folder.parent.stat()
-            folder.chmod(parent.st_mode)
+            folder.chmod(parent.st_mode & ~stat.S_IRWXO)
             os.chown(folder, parent.st_uid, parent.st_gid)
 
 

@@ -12,6 +12,7 @@ from sqlalchemy import make_url
 
 from workhorse.app import Workhorse
 from workhorse.config import Config, has_password
+from workhorse.model import private_files
 from workhorse.model.errors import InvalidInput, WorkhorseError
 from workhorse.model.text import counted
 from workhorse.model.times import brief
@@ -82,7 +83,7 @@ class Control:
             return self.report_not_running()
         with state_folder.holding(self._state.command_lock, wait=not kill):
             with contextlib.suppress(OSError):  # A daemon must stop even when the disk is full.
-                self._state.stopped_mark.touch()
+                private_files.touch(self._state.stopped_mark)
             if not self._stop(signal.SIGKILL if kill else STOP):
                 return self.report_not_running()
             if not self._state.stopped_mark.exists():

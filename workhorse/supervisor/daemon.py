@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from workhorse.model import private_files
 from workhorse.model.errors import Refused
 from workhorse.supervisor.state_folder import ProcessStatus, StateFolder
 from workhorse.supervisor.workers import Program
@@ -43,8 +44,8 @@ def start(state: StateFolder, program: Program, log_file: Path) -> list[ProcessS
     """Starts a supervisor, and waits until each worker has booted or failed. If none boots, nothing is left running."""
     state.stopped_mark.unlink(missing_ok=True)
     state.remove_leftovers()
-    log_file.parent.mkdir(parents=True, exist_ok=True)
-    with log_file.open("a+b") as log:
+    private_files.make_folder(log_file.parent)
+    with open(log_file, "a+b", opener=private_files.opener) as log:
         before = log.tell()
         process = program.start("supervise", str(state.path), stdout=log, stderr=log)
         while not (workers := state.published_by(process.pid)) or any(one.state == "booting" for one in workers):

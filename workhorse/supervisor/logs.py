@@ -12,6 +12,7 @@ from typing import Any
 
 from workhorse.host import log_tap, streams
 from workhorse.host.log_tap import Passage
+from workhorse.model import private_files
 from workhorse.model.errors import InvalidInput
 from workhorse.model.settings_files import LogFormat
 from workhorse.model.values import LogLevel
@@ -74,8 +75,8 @@ class _Target:
             self.identity = streams.identity(self.descriptor)
 
     def _open(self) -> None:
-        Path(self._path).parent.mkdir(parents=True, exist_ok=True)
-        self.descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY, 0o666)
+        private_files.make_folder(Path(self._path).parent)
+        self.descriptor = private_files.opener(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY)
         self.identity = streams.identity(self.descriptor)
         if self.identity not in (streams.identity(1), streams.identity(2)):  # The supervisor relays those two.
             relay.take_over([self.descriptor], self._format)

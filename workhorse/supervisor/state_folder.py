@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 import psutil
 
-from workhorse.model import settings_files
+from workhorse.model import private_files, settings_files
 from workhorse.model.errors import Refused
 
 log = logging.getLogger("workhorse.supervisor")
@@ -57,12 +57,12 @@ class StateFolder:
         self.default_log = path / "workhorse.log"
 
     def create(self) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
+        private_files.make_folder(self.path)
 
     def touch_heartbeat(self, seat: str) -> None:
         with contextlib.suppress(OSError):  # A full disk must not stop the poller.
             self.create()
-            (self.path / f"{seat}.heartbeat").touch()
+            private_files.touch(self.path / f"{seat}.heartbeat")
 
     def worker_lock(self, seat: str, pid: int) -> Path:
         return self.path / f"{seat}.{pid}.worker"
@@ -96,7 +96,7 @@ class StateFolder:
 def write(path: Path, value: object) -> None:
     """Writes JSON in one step, so that a reader never sees a part of it."""
     draft = path.with_suffix(".new")
-    draft.write_bytes(msgspec.json.encode(value))
+    private_files.write(draft, msgspec.json.encode(value))
     draft.replace(path)
 
 
@@ -124,8 +124,8 @@ class Lock:
 
     def take(self, *, wait: bool = False) -> None:
         self.release()
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
+        private_files.make_folder(self.path.parent)
+        descriptor = private_files.opener(self.path, os.O_WRONLY | os.O_CREAT)
         try:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except OSError as error:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from workhorse.model.attempts import Notes
-from workhorse.model.text import Tail, without_passwords
+from workhorse.model.text import Secrets, Tail
 
 
 class Notebook:
@@ -26,5 +26,5 @@ class Notebook:
     def read(self, password: str | None) -> Notes | None:
         """Returns the notes with the log in them. `password` is the database's, which a log may quote."""
         if self.notes and self._log:
-            self.notes.log = without_passwords(str(self._log), password)
+            self.notes.log = Secrets(password=password).hide(str(self._log))
         return self.notes

@@ -17,6 +17,7 @@ from workhorse.core.liveness import worker_rows
 from workhorse.core.liveness.deaths import Death
 from workhorse.db.connection import Connection
 from workhorse.db.dialects.base import Dialect
+from workhorse.model import private_files
 from workhorse.model.states import STARTED
 from workhorse.tables import rows
 from workhorse.tables.schema import by_phase, const, workers
@@ -46,7 +47,7 @@ def asking_by_file(folder: Path | None, worker_id: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if folder:
             with contextlib.suppress(OSError):
-                _marker(folder, worker_id).touch()
+                private_files.touch(_marker(folder, worker_id))
                 stack.callback(_marker(folder, worker_id).unlink, missing_ok=True)
         yield
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from sqlalchemy import (
     URL,
@@ -27,10 +27,11 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.sqlite import insert
 
-from workhorse.db import forks
+from workhorse.db import forks, relative_paths
 from workhorse.db.bare_connection import BareConnection
 from workhorse.db.dialects.base import Dialect
 from workhorse.db.dialects.syntax import JSON_LIST
+from workhorse.model import private_files
 from workhorse.model.errors import InvalidInput, SchemaError
 
 # SQLite's own waiting backs off to 100 ms naps, which starves a patient writer. So we wait briefly and often.
@@ -45,6 +46,10 @@ _READS = re.compile(
 _VERSION = sqlite3.sqlite_version_info
 # In these versions a checkpoint that races a write on another connection can lose commits.
 HAS_WAL_RESET_BUG = not (_VERSION >= (3, 51, 3) or (3, 50, 7) <= _VERSION < (3, 51) or (3, 44, 6) <= _VERSION < (3, 45))
+
+# Closing a file drops all of this process's locks on it, so no thread may connect while another creates the file.
+_creating = threading.Lock()
+os.register_at_fork(before=_creating.acquire, after_in_parent=_creating.release, after_in_child=_creating.release)
 
 
 class SQLite(Dialect):
@@ -73,7 +78,7 @@ class SQLite(Dialect):
         if name.endswith(":memory:") or url.query.get("mode") == "memory":
             raise InvalidInput("an in-memory SQLite database cannot be shared with a worker: use a file")
         is_uri = name.startswith("file:") and "uri" in url.query
-        self.path = Path(unquote(name.removeprefix("file:")) if is_uri else name).expanduser().resolve()
+        self.path = relative_paths.resolved(unquote(name.removeprefix("file:")) if is_uri else name)
         super().__init__(url.set(database=f"file:{quote(str(self.path))}" if is_uri else str(self.path)))
         self.side_folder = self.path.with_name(f"{self.path.name}-workhorse")
         self._presence: dict[int, int] = {}
@@ -99,6 +104,7 @@ class SQLite(Dialect):
     def adopt(self, engine: Engine) -> None:
         if not event.contains(engine, "connect", set_up_connection):
             event.listen(engine, "connect", set_up_connection)
+            event.listen(engine, "do_connect", _create_file)
 
     def check_exists(self, *, create: bool) -> None:
         if not self.path.parent.is_dir():
@@ -203,9 +209,9 @@ class SQLite(Dialect):
         return True
 
     def _lock_presence_file(self, token: int) -> int:
-        self.side_folder.mkdir(exist_ok=True)
+        self.side_folder.mkdir(private_files.FOLDER_MODE, exist_ok=True)
         unlocked = self._presence_file(token).with_suffix(".new")
-        with open(os.open(unlocked, os.O_RDWR | os.O_CREAT, 0o644), "rb") as file:
+        with open(private_files.opener(unlocked, os.O_RDWR | os.O_CREAT), "rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             unlocked.rename(self._presence_file(token))  # An unlocked file of this name would say that we are dead.
             return os.dup(file.fileno())
@@ -253,6 +259,18 @@ def _inode(file: str | Path | int) -> tuple[int, int] | None:
     except FileNotFoundError:
         return None
     return found.st_dev, found.st_ino
+
+
+def _create_file(_dialect: object, _record: object, arguments: list[Any], options: dict[str, Any]) -> None:
+    """Creates a missing database before SQLite does, which would let all users read it. Its WAL gets the same mode."""
+    path = str(arguments[0])
+    if options.get("uri") and path.startswith("file:"):
+        uri = urlsplit(path)
+        if parse_qs(uri.query).get("mode", ["rwc"]) != ["rwc"]:
+            return
+        path = unquote(uri.path)
+    with _creating, contextlib.suppress(OSError):  # It exists, or SQLite will say why it cannot be made.
+        os.close(private_files.opener(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
 
 
 def set_up_connection(raw: Any, _record: object = None) -> None:
