@@ -17,7 +17,7 @@ from tests.support.waiting import wait_until
 SIZE = 4
 # Two slots' workers can run anything. The other two have to step over jobs, which is another way to claim.
 IGNORANT_SLOT, CHOOSY_SLOT = 2, 3
-_GROWING_SLOT = 0  # It has no options, and so `processes = "auto"`.
+GROWING_SLOT = 0  # It has no options, and so `processes = "auto"`.
 _ROOT = Path(__file__).parents[2]
 
 
@@ -41,7 +41,7 @@ class Member:
 
     def start(self):
         words = ["run", "--app", "tests.chaos.deployed:app", "--log-level", "warning"]
-        words += ["--processes", "1"] * (self._slot != _GROWING_SLOT)
+        words += ["--processes", "1"] * (self._slot != GROWING_SLOT)
         words += ["--queue", "-,serial-*,wide-0,ordered-0,mix-serial"] * (self._slot == CHOOSY_SLOT)
         with (self._folder / f"slot-{self._slot}.log").open("ab") as log:
             self.supervisor = subprocess.Popen(

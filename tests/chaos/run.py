@@ -102,6 +102,7 @@ def _started(database, folder, jobs, *, has_faults, flags=()):
 class _Run:
     def __init__(self, app, server, members, record):
         self._app, self._server, self._members, self.record = app, server, members, record
+        self._growing = members[crew.GROWING_SLOT]
 
     def _wait(self, predicate, what):
         def holds():
@@ -130,6 +131,7 @@ class _Run:
                     for batch, groups in self._batches(seed, _SHARE_IN_CALM):
                         workload.feed(self._app, batch, groups)
                     self._await_backlog_below(workload.BATCH)
+                    self._await_growing_and_shrinking()
                 is_fed.set()
                 clerking.result()
                 deploying.result()
@@ -143,7 +145,7 @@ class _Run:
         """Workers that come and go are no fault. Nor is a killed supervisor, whose workers finish their jobs."""
         while True:
             before = self._pids()
-            dice.choice(self._members).soft_restart()
+            dice.choice([one for one in self._members if one is not self._growing]).soft_restart()
             # The other slots serve all that these two do, so nothing is unserved meanwhile.
             self._members[dice.choice([crew.IGNORANT_SLOT, crew.CHOOSY_SLOT])].replace(workers_too=False)
             self._await_a_newcomer(before)
@@ -152,6 +154,18 @@ class _Run:
 
     def _await_a_newcomer(self, known):
         wait_until(lambda: any(map(self.record.has_worked, self._pids() - known)), PATIENCE, "a new worker's first job")
+
+    def _await_growing_and_shrinking(self):
+        """A short run may need more jobs for that. Nothing else makes a worker of that slot leave."""
+
+        def has_one_left():
+            if len(self._growing.workers()) == 1 and not self._app.jobs.count(
+                state="due", name="work", queue=None, cap=1
+            ):
+                self._app.find_job("work").enqueue_many([{"seconds": 0.2}] * 100)
+            return len(self._growing.pids()) > len(self._growing.workers())
+
+        self._wait(has_one_left, "an extra worker to come and go")
 
     def _pids(self):
         return {pid for member in self._members for pid in member.pids()}

@@ -4,6 +4,7 @@ On a crowded machine no worker gets most of a core, and an idle one would stay f
 """
 
 import itertools
+import os
 import threading
 import time
 from unittest.mock import patch
@@ -11,7 +12,7 @@ from unittest.mock import patch
 from workhorse.cli import main
 from workhorse.supervisor import growth, machine
 
-_BUSY_FOR, _IDLE_FOR = 6, 2  # Seconds
+_BUSY_FOR, _IDLE_FOR = 4, 2  # Seconds
 
 
 def change_the_tide():
@@ -20,7 +21,14 @@ def change_the_tide():
         time.sleep(seconds)
 
 
+def execute_this_module_again(path, argv, env, execve=os.execve):
+    """`workhorse run` starts afresh once it has parsed its options, which would drop the changes."""
+    module = argv.index("-m") + 1
+    execve(path, [*argv[:module], __spec__.name, *argv[module + 1 :]], env)
+
+
 if __name__ == "__main__":
+    patch.object(os, "execve", execute_this_module_again).start()
     patch.multiple(growth, PERIOD=_IDLE_FOR / 2, MOST_OF_A_CORE=0.001).start()
     patch.object(machine, "cores", lambda: 2).start()
     threading.Thread(target=change_the_tide, daemon=True).start()

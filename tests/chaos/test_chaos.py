@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.chaos import checker, crew
+from tests.chaos import checker
 from tests.chaos.behaviours import BEHAVIOURS
 from tests.chaos.faults import ON_A_SERVER, ON_SQLITE
 from tests.chaos.run import SERVERS, calm, chaos, without_the_fence
@@ -26,7 +26,7 @@ def test_the_guarantees_hold_for_realistic_jobs_with_no_fault(database, tmp_path
     assert performed >= {name for name, behaviour in BEHAVIOURS.items() if not behaviour.least_jobs}
     assert {order.must_exist for order in record.orders} == {True, False}
     assert record.reports and record.own_writes and record.answers
-    assert sum(map(len, record.workers)) > crew.SIZE and record.mix.runs and +record.mix.effects
+    assert record.mix.runs and +record.mix.effects
 
 
 @pytest.mark.databases(*SERVERS)
