@@ -18,6 +18,7 @@ from workhorse.tables import schema
 CLOCK_TOLERANCE = 0.01  # SQLite's clock counts milliseconds.
 # A worker on a crowded machine may need this long to reconnect, and a judge to write its verdict.
 _RECONNECTING = 3 * DEAD_AFTER
+_SLOW_LOOK = 0.5  # Seconds. It takes this long only if the machine or the server is overloaded.
 
 
 @dataclass(slots=True)
@@ -131,6 +132,7 @@ class Record:
     results: dict = field(default_factory=dict)  # By job id.
     nudges: int = 0
     leftovers: dict = field(default_factory=dict)  # By table, the rows that outlast the deletion of all jobs.
+    slow_looks: list = field(default_factory=list)  # from, to; of `problems()`, which waits for no lock
     reports: list = field(default_factory=list)
     complaints: list = field(default_factory=list)
     mix: Mix = field(default_factory=Mix)  # The mixed jobs are only here, and not in the fields above.
@@ -158,6 +160,7 @@ class Record:
     def read_problems(self, app, pids):
         """`pids` are the workers' processes, by the workers' ids."""
         began, problems, ended = time.monotonic(), app.problems(), time.monotonic()
+        self.slow_looks += [(began, ended)] * (ended - began > _SLOW_LOOK)
         for one in problems:
             since = one.since and one.since.timestamp() - self.clock_offset
             subjects = pids.get(one.worker_id), one.job and one.job.id, one.schedule, one.count

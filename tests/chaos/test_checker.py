@@ -188,3 +188,11 @@ def test_a_frozen_worker_may_be_called_stalled_but_not_dead(record, kind, is_tru
     reported(kind, "stalled", pid=PID)(record)
 
     assert (checker.violations(record) == {}) == is_true
+
+
+@pytest.mark.parametrize(("slow_look", "is_true"), [((19, 20), True), ((10, 17), False)])
+def test_a_worker_may_stop_polling_while_even_plain_reads_are_slow(record, slow_look, is_true):
+    record.slow_looks.append(slow_look)
+    reported("not_polling", pid=PID)(record)
+
+    assert (checker.violations(record) == {}) == is_true

@@ -47,7 +47,8 @@ def _is_not_polling(record, report):
     writes = record.writes + record.own_writes + record.mix.writes if record.write_locks else ()
     writers = {(job_id, claim) for job_id, claim, *_ in writes}
     writing = [(run.began, run.ended) for run in record.runs + record.mix.runs if (run.job_id, run.claim) in writers]
-    return _cover(record.write_locks + _freezes(record) + writing, report.since, report.began)
+    is_overloaded = _cover(record.slow_looks, report.since, report.ended)
+    return is_overloaded or _cover(record.write_locks + _freezes(record) + writing, report.since, report.began)
 
 
 def _has_held_the_write_lock(record, report):
