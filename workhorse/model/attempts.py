@@ -59,15 +59,15 @@ class Failure(msgspec.Struct, frozen=True):
     traceback: str | None = None
 
     @classmethod
-    def of(cls, error: BaseException, secret: str | None = None, remark: str = "") -> "Failure":
-        """`secret` is the database's password, which a job's error may quote. `remark` ends the message."""
+    def of(cls, error: BaseException, secrets: Secrets | None = None, remark: str = "") -> "Failure":
+        """The error may quote the job's `secrets`, which are masked. `remark` ends the message."""
         kind = storable(type(error).__name__, MAX_NAME)
         try:
             summary = traceback.TracebackException(type(error), error, from_the_job_on(error.__traceback__))
             message, story = f"{kind}: {summary}" if str(summary) else kind, "".join(summary.format())
         except Exception:  # An exception's own code can raise anything.
             message, story = kind, "".join(traceback.format_tb(error.__traceback__))
-        message, story = map(Secrets(password=secret).hide, (message, story))
+        message, story = map((secrets or Secrets()).hide, (message, story))
         return cls(kind, storable(message, MAX_SUMMARY - len(remark)) + remark, storable(story, 16_000))
 
 

@@ -21,7 +21,7 @@ from workhorse.db import forks
 from workhorse.host import streams
 from workhorse.model import homes
 from workhorse.model.errors import Refused, WorkhorseError
-from workhorse.model.text import without_passwords
+from workhorse.model.text import Secrets, without_passwords
 from workhorse.runners.process.messages import DUMP_STACK
 from workhorse.runners.process.recipe import Module, Recipe, hook_name
 from workhorse.runners.process.runner import IMPORTING
@@ -133,7 +133,7 @@ def _load(module: Module, name: str, *aliases: str) -> None:
 class _Importing(Attempt):
     """Stands for a job while the worker's script is imported, so that the script cannot do its work again."""
 
-    id, name = 0, "import"
+    id, name, secrets = 0, "import", Secrets()
 
     def __init__(self) -> None: ...
 

@@ -5,15 +5,17 @@ import logging
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from workhorse.core.attempt.log_records import LONGEST_MESSAGE, message_of, traceback_of, whole_second
 from workhorse.host.log_tap import is_ours
-from workhorse.model.text import masked, printable, storable, without_passwords
+from workhorse.model.text import Secrets, masked, printable, storable, without_passwords
 
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _DEEPEST_VALUE = 6
+
+_Hide = Callable[[str], str]
 
 
 class RunningJob(Protocol):
@@ -25,16 +27,20 @@ class RunningJob(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def secrets(self) -> Secrets: ...
+
 
 def as_text(record: logging.LogRecord, job: RunningJob | None = None) -> str:
     """Makes one line, and indents a traceback, so that no message can pose as another record."""
-    message = _message(record) if is_ours(record.name) else f"{record.name}: {_message(record)}"
+    hide = job.secrets.hide if job else without_passwords
+    message = _message(record, hide) if is_ours(record.name) else f"{record.name}: {_message(record, hide)}"
     if job:
         message = f"job {job.id} {job.name}: {message}"
     line = _head(record.created, record.levelname, record.process) + message
     if not line.isprintable():
         line = printable(line)
-    if traceback := _traceback(record):
+    if traceback := _traceback(record, hide):
         return "\n    ".join([line, *printable(traceback, multiline=True).splitlines()])
     return line
 
@@ -48,31 +54,34 @@ def infos_as_text(messages: Sequence[str]) -> str:
 
 
 def as_json(record: logging.LogRecord, job: RunningJob | None = None) -> str:
+    hide = job.secrets.hide if job else without_passwords
     fields: dict[str, Any] = {
         "time": _time(record.created),
         "level": record.levelname.lower(),
         "logger": record.name,
         "pid": record.process,
-        "message": _message(record),
+        "message": _message(record, hide),
     }
     if job:
         fields |= {"job_id": job.id, "job_name": job.name}
-    if traceback := _traceback(record):
+    if traceback := _traceback(record, hide):
         fields["traceback"] = traceback
-    extra = {_text(key): _scalar(value) for key, value in vars(record).items() if key not in _STANDARD_FIELDS}
+    extra = {
+        hide(_text(key)): _scalar(value, hide) for key, value in vars(record).items() if key not in _STANDARD_FIELDS
+    }
     return json.dumps({**fields, **masked(extra), **fields})  # Ours come first, and are not overwritten.
 
 
-def _scalar(value: object) -> object:
+def _scalar(value: object, hide: _Hide) -> object:
     is_number = (isinstance(value, int) and value.bit_length() < 1_000) or (
         isinstance(value, float) and math.isfinite(value)
     )
-    return value if value is None or is_number else storable(_text(value), LONGEST_MESSAGE)
+    return value if value is None or is_number else storable(hide(_text(value)), LONGEST_MESSAGE)
 
 
 def _text(value: object) -> str:
     if type(value) is str:
-        return without_passwords(value)
+        return value
     try:
         return str(masked(_maskable(value, _DEEPEST_VALUE)))
     except Exception:
@@ -90,16 +99,16 @@ def _maskable(value: object, depth: int) -> object:
     return {str(key): _maskable(item, depth - 1) for key, item in value.items()}
 
 
-def _message(record: logging.LogRecord) -> str:
-    message = message_of(record)
+def _message(record: logging.LogRecord, hide: _Hide) -> str:
+    message = hide(message_of(record))
     if len(message) > LONGEST_MESSAGE or not message.isprintable():
         message = storable(message, LONGEST_MESSAGE)
-    return without_passwords(message) if "://" in message else message
+    return message
 
 
-def _traceback(record: logging.LogRecord) -> str:
+def _traceback(record: logging.LogRecord, hide: _Hide) -> str:
     traceback = traceback_of(record)
-    return traceback and without_passwords(storable(traceback))
+    return traceback and storable(hide(traceback))
 
 
 def _head(created: float, level: str, pid: int | None) -> str:

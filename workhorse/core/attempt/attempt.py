@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import json
 import logging
 import os
 import threading
@@ -10,7 +11,7 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from workhorse.arguments.codec import ArgumentsDoNotFit
@@ -22,7 +23,7 @@ from workhorse.model.attempts import Claim, Failure, Notes, Outcome
 from workhorse.model.errors import ClaimLost, InvalidInput, JobCancelled, Refused, WorkerLost, WorkhorseError
 from workhorse.model.retries import SNOOZE, Fail, Retry, Snooze, signal_in
 from workhorse.model.states import CANCELLED, FAILED, SNOOZED, SUCCEEDED, WAITS_AGAIN
-from workhorse.model.text import MAX_NAME, counted, storable
+from workhorse.model.text import MAX_NAME, Secrets, counted, storable
 from workhorse.model.times import optional_seconds, seconds
 from workhorse.tables.store import Store
 from workhorse.transactions.destinations import Destination
@@ -91,7 +92,17 @@ class Attempt:
         return self.definition is None or self.definition.in_process or self.runner is not None
 
     def notes(self) -> Notes | None:
-        return self.notebook.read(self.context.store.password)
+        return self.notebook.read(self.secrets) if self.notebook.has_log else self.notebook.notes
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        """What must be masked in its error and its log. They are looked for only when it fails or logs."""
+        command = self.context.registry.commands.get(self.name)
+        values: list[object] = [command.env] if command else []
+        for stored in filter(None, (self.claim.arguments, self.claim.meta)):
+            with contextlib.suppress(ValueError, RecursionError):  # The row may have been changed by hand.
+                values.append(json.loads(stored))
+        return Secrets(values, self.context.store.password)
 
     # --- Performing
 
@@ -110,7 +121,7 @@ class Attempt:
         except NeverBegan:
             outcome = Outcome(self.claim, WAITS_AGAIN)
         except ArgumentsDoNotFit as error:
-            outcome = Outcome(self.claim, WAITS_AGAIN, Failure.of(error))
+            outcome = Outcome(self.claim, WAITS_AGAIN, Failure.of(error, self.secrets))
         except BaseException as error:  # A job that calls sys.exit() has failed, and no more.
             outcome = self._fail(error)
         if self._lock:
@@ -203,7 +214,7 @@ class Attempt:
         if (transaction := self._transaction) and transaction.enqueued and not transaction.has_committed:
             self.notebook.add_to_log(f"the attempt has failed: {counted(transaction.enqueued, 'enqueue')} discarded\n")
         remark = " (but the job has retries=0)" if isinstance(error, Retry) and not self.claim.retries else ""
-        outcome = Outcome(self.claim, self._state_after(error), Failure.of(error, self.context.store.password, remark))
+        outcome = Outcome(self.claim, self._state_after(error), Failure.of(error, self.secrets, remark))
         if error is reason and self.stopper.given_up_with:
             outcome.failure = self.stopper.given_up_with
         if isinstance(error, Snooze):

@@ -23,8 +23,12 @@ class Notebook:
         self._log.add(text)
         self.note()
 
-    def read(self, password: str | None) -> Notes | None:
-        """Returns the notes with the log in them. `password` is the database's, which a log may quote."""
+    @property
+    def has_log(self) -> bool:
+        return self._log is not None
+
+    def read(self, secrets: Secrets) -> Notes | None:
+        """Returns the notes with the log in them. The log may quote the job's `secrets`, which are masked."""
         if self.notes and self._log:
-            self.notes.log = Secrets(password=password).hide(str(self._log))
+            self.notes.log = secrets.hide(str(self._log))
         return self.notes
