@@ -44,6 +44,20 @@ def test_under_load_it_loses_and_interrupts_nothing_and_follows_a_switched_link(
     assert [entry.action for entry in daemon.app.reports.actions()] == ["soft-restart", "start"]
 
 
+def test_it_does_not_leave_the_old_releases_database_for_an_empty_one(project):
+    for version in ("old", "new"):
+        project.write(f"{version}/workhorse.toml", "")
+    current = project.folder / "current"
+    current.symlink_to("old")
+    supervisor = project.start("run", "--config", current / "workhorse.toml", "--log-level", "debug")
+    wait_until(lambda: "is ready" in supervisor.output())
+    current.unlink()
+    current.symlink_to("new")
+    supervisor.send_signal(signal.SIGUSR1)
+    wait_until(lambda: f"cannot boot: it would leave {project.folder}/old/workhorse.db behind" in supervisor.output())
+    assert not (current / "workhorse.db").exists()
+
+
 def test_it_follows_a_link_that_the_shell_went_through(daemon, project):
     for version in ("old", "new"):
         daemon.write_code(version, folder=version)

@@ -16,7 +16,7 @@ from workhorse.core.attempt import leftovers
 from workhorse.core.attempt.attempt import running
 from workhorse.core.liveness.crash_record import CrashRecord
 from workhorse.db import forks
-from workhorse.model.errors import WorkhorseError
+from workhorse.model.errors import Refused, WorkhorseError
 from workhorse.model.text import MAX_SUMMARY, counted, storable, without_passwords
 from workhorse.runners.programs.keeper import Keeper
 from workhorse.supervisor import logs, reload, state_folder
@@ -137,11 +137,19 @@ class SupervisedWorker:
 
     def _run(self, app: Workhorse, config: Config) -> bool:
         assignment, loop = self._assignment, self._loop
+        sql = app._connect().store.sql
+        sqlite_file, served = next(iter(sql.files()), None), assignment.sqlite_file
+        if served and sqlite_file and sqlite_file != served and not os.path.exists(sqlite_file):
+            # A path inside a release leads to another file after each deploy.
+            raise Refused(
+                f"it would leave {served} behind for a new, empty database at {sqlite_file}:"
+                " name a file outside the releases, or create the new one with `workhorse db upgrade`"
+            )
         worker = app.worker(slot=self._seat, rewrite_declarations=not assignment.is_extra, **assignment.options)
         answers = AnswersOfFirstWorker(app, config) if assignment.may_grow else Answers(lambda: app)
         self._supervisor.answer = answers.answer
         self._thread = thread = WorkerThread(worker, loop, self._pulse)
-        settings, side_folder = worker.settings, app._connect().store.sql.side_folder
+        settings, side_folder = worker.settings, sql.side_folder
         self._ready = Ready(
             app.engine.url.render_as_string(hide_password=False),
             settings.shutdown_timeout,
@@ -150,6 +158,7 @@ class SupervisedWorker:
             str(side_folder) if side_folder else None,
             list(reload.imported()) if self._assignment.reload else [],
             has_pool_size=settings.pool_size is not None,
+            sqlite_file=sqlite_file,
         )
         loop.on_stop, loop.on_soft_restart, worker.on_retire = self._stop, self._retire, lambda reason: self._retire()
         worker.on_boot = self._take_over

@@ -94,6 +94,7 @@ class Supervisor:
         self._needs_first_boot = plan.setup.needs_first_boot
         self.questions = Questions(self._program, plan.setup.database, lambda: list(self._workers))
         self.sources: frozenset[str] = frozenset()  # With `--reload`, the files that its workers have imported.
+        self._sqlite_file: str | None = None
         self._seats = self._planned_seats()
         self._workers: list[WorkerProcess] = []  # It includes those that have left their seat.
         self._handover = Handover()
@@ -179,8 +180,9 @@ class Supervisor:
         for seat in list(self._seats.values()):
             if seat.worker or time.monotonic() < seat.start_at or self._loop.is_stopping:
                 continue
+            assignment = msgspec.structs.replace(seat.assignment, sqlite_file=self._sqlite_file)
             try:
-                seat.worker = worker = WorkerProcess(self._program, seat.name, seat.assignment, self._loop, self._hear)
+                seat.worker = worker = WorkerProcess(self._program, seat.name, assignment, self._loop, self._hear)
             except OSError as error:
                 self._boot_failed(seat, f"cannot start a process: {error}", None)
             else:
@@ -212,6 +214,7 @@ class Supervisor:
                 log.debug("%s: pid %s is ready", worker.seat, worker.pid)
                 worker.ready, worker.kill_at = news, None
                 self.questions.learn_url(news.database)
+                self._sqlite_file = news.sqlite_file
                 self.sources |= frozenset(news.sources)
                 if self._loop.is_stopping:
                     self._set_deadline(worker)

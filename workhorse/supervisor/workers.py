@@ -78,6 +78,7 @@ class Assignment(msgspec.Struct, frozen=True):
     crash_record: int | None = None  # The worker inherits this descriptor too.
     may_grow: bool = False  # Whether it will be asked if extra workers should join it.
     is_extra: bool = False
+    sqlite_file: str | None = None  # The database that the earlier workers have served, if it is a file.
 
 
 class Begin(msgspec.Struct, frozen=True, tag=True):
@@ -111,6 +112,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     side_folder: str | None = None  # Requests to replace a worker may come as files there.
     sources: list[str] = []  # With `--reload`, the files that it has imported.
     has_pool_size: bool = False  # Whether the user has chosen one.
+    sqlite_file: str | None = None
 
 
 class Polled(msgspec.Struct, frozen=True, tag=True):
