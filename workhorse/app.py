@@ -10,7 +10,7 @@ from sqlalchemy import URL, Engine
 
 from workhorse import builtin
 from workhorse.alerts.alerter import Alerter
-from workhorse.alerts.dispatcher import Dispatcher
+from workhorse.alerts.operations import Alerts
 from workhorse.batches.block import BatchBlock, NewBatch
 from workhorse.batches.operations import Batches
 from workhorse.batches.records import Call
@@ -120,14 +120,8 @@ class Workhorse(Declaring):
         # While the ORM is half imported, SQLAlchemy fails in other threads. So no job may be the first to import it.
         importlib.import_module("sqlalchemy.orm")
         context = self._context(options)
-        store, settings = context.store, context.settings
-        worker = Worker(
-            context,
-            slot=slot,
-            rewrite_declarations=rewrite_declarations,
-            alerting=lambda callbacks: Alerter(store, callbacks.problem, settings.dead_after / 5).announce_changes,
-            dispatcher=None if self._sandbox else Dispatcher(store, self.registry, settings.dead_after / 5),
-        )
+        alerter = self._alerter(context.callbacks, context.settings)
+        worker = Worker(context, slot=slot, rewrite_declarations=rewrite_declarations, alerter=alerter)
         self._connect().admit(worker)
         return worker
 
@@ -143,18 +137,22 @@ class Workhorse(Declaring):
 
     def send_alerts(self) -> bool:
         """Tell `on_problem` and `alert_to` what began or ended, as a worker does. False if one of them failed."""
-        store = self._connect().store
-        store.check()
-        alerter = Alerter(store, Callbacks(store, self.registry).problem)
-        is_sent = bool(self._sandbox) or Dispatcher(store, self.registry).send_now()
-        alerter.announce_changes()
-        return is_sent and not alerter.has_failed
+        return self._alerter().send_now()
+
+    def _alerter(self, callbacks: Callbacks | None = None, settings: WorkerSettings | None = None) -> Alerter:
+        store, dead_after = self._connect().store, (settings or self.worker_settings).dead_after
+        callbacks = callbacks or Callbacks(store, self.registry)
+        return Alerter(store, self.registry, callbacks, dead_after, is_sandbox=bool(self._sandbox))
 
     # --- Operating
 
     @property
     def jobs(self) -> Jobs:
         return Jobs(*self._operating(), self.registry.jobs)
+
+    @property
+    def alerts(self) -> Alerts:
+        return Alerts(self._alerter())
 
     @property
     def queues(self) -> Queues:

@@ -163,6 +163,11 @@ class Config:
         self._declare_all(app, with_jobs=True)
         return app
 
+    def file_app(self) -> Workhorse:
+        """Returns an app with only what the file declares, for when the application cannot be imported."""
+        self._declare_all(app := self._bound(Workhorse()), with_jobs=False)
+        return app
+
     def _declare_all(self, app: Workhorse, *, with_jobs: bool) -> None:
         app.worker_settings = app.worker_settings.updated(self.worker_options)
         with self._at("name"):
@@ -171,7 +176,7 @@ class Config:
             app.registry.name = app.registry.name or self.file.name
         app.registry.release = self.file.release or app.registry.release
         app.registry.max_wait = self.max_wait or app.registry.max_wait
-        self.with_alert_targets(app)
+        self._add_alert_targets(app)
         for name, table in self.file.queues.items():
             with self._at(f"queues.{name}"):
                 _refuse_unknown_in_table("key", table, _QUEUE_KEYS)
@@ -223,13 +228,14 @@ class Config:
                 Workhorse().command("defaults", "true", **trial)
             return defaults
 
-    def with_alert_targets(self, app: Workhorse) -> Workhorse:
+    def _add_alert_targets(self, app: Workhorse) -> None:
         """Gives the app every target of alerts that the top of the file names."""
         with self._at(""):
             app.registry.alerting.set_for_all(alert_to=self.file.alert_to, heartbeat_url=self.file.heartbeat_url)
         if command := self.alert_command:
             app.on_problem(command_callback(command))
-        return app
+        if self.path:
+            app.registry.alerting.state_dir = self.state_dir
 
     def _read(self, path: Path) -> None:
         with self._at(""):

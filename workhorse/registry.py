@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from workhorse.alerts.alerting import Alerting
+from workhorse.alerts.targets import Alerting
 from workhorse.model.applications import Application
 from workhorse.model.definitions import JobDefinition
 from workhorse.model.errors import InvalidInput, NotFound
@@ -45,6 +45,10 @@ class Registry:
     around_job: list[Callable[..., object]] = field(default_factory=list)
     around_worker: list[Callable[..., object]] = field(default_factory=list)
     version: int = 0  # It goes up with every declaration.
+
+    @property
+    def has_alert_targets(self) -> bool:
+        return bool(self.on_problem or self.alerting.targets())
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:

@@ -10,10 +10,8 @@ from tests.support.receivers import MailServer, WebServer, free_port
 from tests.support.schedules import hourly, wait_for_workers, write_config
 from tests.support.waiting import wait_for_state, wait_until
 from workhorse import InvalidInput, Workhorse
-from workhorse.alerts import couriers
-from workhorse.alerts import dispatcher as alert_dispatcher
-from workhorse.alerts.alerting import Alerting
-from workhorse.alerts.dispatcher import Dispatcher
+from workhorse.alerts import alerter, changes, couriers
+from workhorse.alerts.targets import Alerting
 from workhorse.tables import schema
 
 on_sqlite = pytest.mark.databases("sqlite")
@@ -41,7 +39,7 @@ def test_a_failing_command_gives_one_mail_and_one_on_recovery_among_all_workers(
     last_line = "<b>disk</b> full =?utf-8?q?=0ABcc:_x?="
     project.write("dump.sh", f"test -e mended && exit\nseq 500\nprintf '.\\n\\033[2J\\n{last_line}\\n'\nexit 3\n")
     schedule = f'[schedules.dump]\ncron = "{hourly()}"\ncommand = "sh dump.sh"\nalert_after = 1'
-    write_config(project, url, f'alert_to = ["{smtp.address("root")}"]\n{schedule}')
+    write_config(project, url, f'alert_to = ["{smtp.address("root")}"]\n{schedule}', dead_after=1)
     project.start("run"), project.start("run")
     wait_for_workers(app, 2)
     app.queues.pause("only-a-notice")
@@ -55,6 +53,7 @@ def test_a_failing_command_gives_one_mail_and_one_on_recovery_among_all_workers(
     assert failure["Subject"].startswith(f"[{socket.gethostname()}] dump failed: ")
     assert "exit status 3: <b>disk</b> full = ?utf-8" in failure["Subject"]
     assert (failure.get_content_type(), failure["Bcc"]) == ("text/plain", None)
+    assert failure["Auto-Submitted"] == "auto-generated"
     body = failure.get_content().replace("\r\n", "\n")
     assert f"500\n.\n\\x1b[2J\n{last_line}\n\nRemedy: " in body and "\n400\n" not in body
     assert "Resolved: dump failed" in recovery["Subject"]
@@ -112,7 +111,7 @@ def test_targets_that_fail_are_problems_are_tried_again_alone_and_show_no_secret
 @on_sqlite
 def test_a_hanging_target_holds_up_no_job_no_other_target_and_no_stop(app, smtp, monkeypatch):
     monkeypatch.setattr(couriers, "TIMEOUT", 600)
-    monkeypatch.setattr(alert_dispatcher, "_PATIENCE_AT_A_STOP", 0.1)
+    monkeypatch.setattr(alerter, "_PATIENCE_AT_A_STOP", 0.1)
     with WebServer(None) as web:
         hanging = f"json://{web.host}?rto=600"
         app.registry.alerting.set_for_all([hanging, smtp.address("root")], f"http://{web.host}")
@@ -130,28 +129,28 @@ def test_a_hanging_target_holds_up_no_job_no_other_target_and_no_stop(app, smtp,
 @on_sqlite
 def test_the_heartbeat_is_given_once_for_all_and_only_while_all_is_known_to_be_well(app, monkeypatch):
     def look():
-        dispatcher = Dispatcher(app.jobs._store, app.registry)
+        one = app._alerter()
         try:
-            dispatcher.look()
+            one.look()
         finally:
-            dispatcher.close(patient=True)
+            one.close(patient=True)
 
     app.command("dump", "false", cron=hourly(), alert_after=1)
     app.worker(**QUICK).drain()
     with WebServer(None) as web:
         app.registry.alerting.set_for_all(heartbeat_url=f"http://me:hunter2@{web.host}/hunter3?a=b")
-        monkeypatch.setattr(alert_dispatcher, "HEARTBEAT_EVERY", 0)
+        monkeypatch.setattr(alerter, "HEARTBEAT_EVERY", 0)
         with monkeypatch.context() as patch:
             patch.setattr(couriers, "TIMEOUT", 1)
             look()
         assert [one.summary for one in app.problems()] == ["heartbeat_url fails: it did not answer in 1 s"]
         web.status, web.requests = 200, []
-        monkeypatch.setattr(alert_dispatcher, "HEARTBEAT_EVERY", 60)
+        monkeypatch.setattr(alerter, "HEARTBEAT_EVERY", 60)
         look(), look()
         assert (web.requests, kinds(app)) == ([("/hunter3?a=b", "Basic bWU6aHVudGVyMg==", "")], [])
         app.registry.alerting.set_for_all(heartbeat_url=f"http://{web.host}/another")
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(alert_dispatcher, "find_problems", lambda conn: 1 / 0)
+            patch.setattr(changes, "find_problems", lambda conn: 1 / 0)
             look()
         app.registry.alerting.heartbeat = None
         run_now(app, "dump")

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from sqlalchemy import update
+from msgspec.structs import replace
 
 from tests.support.proxy import Proxy
 from tests.support.schedules import (
@@ -26,11 +26,13 @@ from tests.support.schedules import (
     write_config,
 )
 from tests.support.waiting import wait_for_state, wait_until
+from workhorse.alerts import alert_rows, couriers
 from workhorse.alerts import alerter as alerts
 from workhorse.alerts import command as alert_command
 from workhorse.cli.root import invoke
 from workhorse.history import activity
 from workhorse.model.errors import CommandFailed
+from workhorse.model.settings import WorkerSettings
 from workhorse.problems.kinds import Problem
 from workhorse.schedules.declaration import Command
 from workhorse.supervisor import logs
@@ -46,9 +48,22 @@ def told(project):
     return [(alert["kind"], alert["status"]) for line in lines if line[-1] == "\n" for alert in [json.loads(line)]]
 
 
+def let_pass(app, seconds):
+    """Makes the open alerts older."""
+
+    def older(alert):
+        back = seconds * 1_000_000
+        return replace(alert, at=alert.at - back, gone_at=alert.gone_at and alert.gone_at - back)
+
+    store = app.jobs._store
+    assert store.write(
+        alert_rows.apply, [alert_rows.Change(one, older(one)) for one in store.read(alert_rows.open_alerts)]
+    )
+
+
 def test_one_failure_alerts_nobody_many_alert_once_and_the_recovery_is_announced(app, url, project, operator):
     settings = f'alert_command = "cat >> alerts"\n[schedules.sync]\ncron = "{hourly()}"\ncommand = "test -e mended"'
-    write_config(project, url, settings)
+    write_config(project, url, settings, dead_after=1)
     workers = [project.start("run") for _ in range(2)]
     wait_for_workers(app, 2)
 
@@ -110,7 +125,7 @@ def test_an_alert_that_fails_is_owed_even_after_its_problem_has_ended(app, other
     app.queues.resume("a")
     assert not app.send_alerts()
     assert heard == [("b", False)]
-    assert ("alert_failing", 1) in [(problem.kind, problem.count) for problem in app.problems()]
+    assert "alert_failing" in [problem.kind for problem in app.problems()]
     assert other_app.send_alerts() and other_app.send_alerts()
     assert heard == [("b", False), ("a", False), ("a", True)]
     assert [problem.kind for problem in app.problems()] == ["queue_paused"]
@@ -118,10 +133,15 @@ def test_an_alert_that_fails_is_owed_even_after_its_problem_has_ended(app, other
 
 @on_sqlite
 def test_an_end_that_cannot_be_told_is_a_problem_that_says_why(app):
+    @app.on_problem
+    def page(problem):
+        if problem.ended:
+            raise OSError("smtp://me:hunter2@mail is down")
+
     app.queues.pause("mail")
-    alerts.Alerter(app.jobs._store, lambda problem: True).announce_changes()
+    assert app.send_alerts()
     app.queues.resume("mail")
-    alerts.Alerter(app.jobs._store, lambda problem: OSError("smtp://me:hunter2@mail is down")).announce_changes()
+    assert not app.send_alerts()
     (problem,) = app.problems()
     assert (problem.kind, problem.cause) == ("alert_failing", "OSError: smtp://me:***@mail is down")
 
@@ -172,17 +192,12 @@ def test_the_gap_of_a_restart_alerts_only_if_it_lasts(app, other_app, kind):
         assert [problem.kind for problem in app.problems()] == [kind]
         assert other_app.send_alerts() and heard == []
 
-    def let_a_minute_pass():
-        with app.engine.begin() as connection:
-            seen = update(schema.meta).where(schema.meta.c.name.like("seen %"))
-            connection.execute(seen.values(amount=schema.meta.c.amount - 60_000_000))
-
     leave_work_without_a_worker()
     drain(app)
     assert other_app.send_alerts()
-    let_a_minute_pass()
+    let_pass(app, 60)
     leave_work_without_a_worker()
-    let_a_minute_pass()
+    let_pass(app, 60)
     assert other_app.send_alerts() and heard == [kind]
 
 
@@ -195,7 +210,7 @@ def test_where_no_worker_has_run_lately_due_work_alerts_at_once(app):
 
 @on_sqlite
 def test_a_callback_that_hangs_is_logged_and_holds_up_no_later_alert(app, monkeypatch, caplog):
-    monkeypatch.setattr(alerts, "_DELIVERY_TIMEOUT", 0.1)
+    monkeypatch.setattr(couriers, "CALLBACK_TIMEOUT", 0.1)
     heard, gate = [], threading.Event()
 
     @app.on_problem
@@ -218,10 +233,11 @@ def test_a_callback_that_hangs_is_logged_and_holds_up_no_later_alert(app, monkey
 @on_sqlite
 def test_one_slow_look_delays_no_alert_and_many_delay_them_by_a_minute_at_most(app, monkeypatch):
     looks = [0.01, 50, 0.01, 0.1, 0.1, 50, 50]
-    readings = (reading for took in looks for reading in (0, took))
+    readings = (reading for took in looks for reading in (0, 0, took))
     monkeypatch.setattr(alerts, "time", SimpleNamespace(monotonic=lambda: next(readings)))
-    alerter = alerts.Alerter(app.jobs._store, lambda problem: True, interval=2)
-    assert [alerter.announce_changes() for _ in looks] == [2, 2, 2, 2, 5, 5, 60]
+    app.on_problem(print)
+    alerter = app._alerter(settings=WorkerSettings(dead_after=10))
+    assert [alerter.look() for _ in looks] == [2, 2, 2, 2, 5, 5, 60]
 
 
 def test_check_announces_an_outage_once_and_then_its_end(app, database, url, project, monkeypatch):
@@ -242,7 +258,10 @@ def test_check_announces_an_outage_once_and_then_its_end(app, database, url, pro
             proxy.refuse()
         assert (check(2), told(project)) == ({3}, [("unreachable", "began")])
         end_outage()
-        assert (check(2), told(project)) == ({0}, [("unreachable", "began"), ("unreachable", "ended")])
+        assert (check(2), told(project)) == ({0}, [("unreachable", "began")])
+        let_pass(app, 60)
+        assert (check(1), told(project)) == ({0}, [("unreachable", "began"), ("unreachable", "ended")])
+        assert list((project.folder / ".workhorse").iterdir()) == []
 
 
 @on_sqlite
@@ -251,7 +270,7 @@ def test_an_alert_outlives_the_process_that_was_sending_it(app, url, project):
     app.queues.pause("mail")
     assert project.run("check", "--alert").returncode == -9
     project.write("spared", "")
-    move_back(app, schema.meta.c.name, "alert_lease", timedelta(minutes=1), "amount")
+    move_back(app, schema.meta.c.name, "delivery lease", timedelta(minutes=1), "amount")
     assert project.run("check", "--alert").returncode == 0
     assert told(project) == [("queue_paused", "began")] * 2
 

@@ -1,179 +1,296 @@
-"""Announces each problem when it begins and when it ends: from one process, at least once."""
+"""Looks for problems, posts what began or ended to the outbox, and sends couriers out to deliver it."""
 
-import contextlib
-import contextvars
 import logging
-import os
 import secrets
-import threading
 import time
-import traceback
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property, partial
 
-import msgspec
-
-from workhorse.alerts import alert_rows
-from workhorse.alerts.command import COMMAND_TIMEOUT
-from workhorse.alerts.problems import CALLBACKS_FAIL
+from workhorse.alerts import alert_rows, couriers, texts
+from workhorse.alerts.alert_rows import Change, Message
+from workhorse.alerts.changes import DATABASE, Look, topic_of
+from workhorse.alerts.couriers import Courier
+from workhorse.alerts.marks import Marks, outage
+from workhorse.alerts.targets import CALLBACKS, Alerting, Target
+from workhorse.core import job_queries
+from workhorse.core.attempt.attempt import Attempt
+from workhorse.core.attempt.callbacks import Callbacks
 from workhorse.core.liveness import leases
-from workhorse.history import activity
-from workhorse.model.text import MAX_SUMMARY, storable, without_passwords
-from workhorse.problems.finders import find_problems
+from workhorse.db.connection import Connection
+from workhorse.db.database import PATIENCE, Contention
+from workhorse.model.attempts import Outcome
+from workhorse.model.errors import DatabaseError
+from workhorse.model.text import counted
+from workhorse.model.times import SECOND
 from workhorse.problems.kinds import Problem
-from workhorse.schedules.lateness import is_for_want_of_a_worker
+from workhorse.registry import Registry
+from workhorse.tables import rows
 from workhorse.tables.store import Store
 
 log = logging.getLogger("workhorse.worker")
 
-# Returns True if the alert got through, and else the error, or False.
-Deliver = Callable[[Problem], bool | BaseException]
-
 # Seconds
-_DELIVERY_TIMEOUT = 1.5 * COMMAND_TIMEOUT
-_LEASE_WHILE_DELIVERING = 2 * COMMAND_TIMEOUT
+HEARTBEAT_EVERY = 60.0
 # Two looks this far apart must agree: one alone may fall between the end of a run and the start of the next.
-SECOND_LOOK_AFTER = 0.25
-# How long a restart or a deploy may leave work without a worker.
-_TIME_TO_BOOT = 60.0
-
-_COME_WITH_A_RESTART = ("unserved", "no_worker", "schedule_conflict")
-
-_INTERVALS_AFTER_A_FAILURE = 5
-# Looking for problems takes this part of the time, unless that would delay alerts for longer than the longest pause.
-_SHARE_OF_TIME = 0.02
+_SECOND_LOOK_AFTER = 0.25
 _LONGEST_PAUSE = 60.0
-# While alerts fail, so many are kept beyond their problem's end.
-_MOST_OWED = 100
-_MOST_HANGING = 100
-_THREAD = "workhorse-delivery"
-# A worker leaves a trace in the activity at least twice a minute.
-_MINUTES_OF_RECENT_LIFE = 3
+_LONGEST_RETRY_PAUSE = 120.0
+_PATIENCE_AT_A_STOP = 3.0
+_TIDY_EVERY = 3600.0
 
-
-def _why_undelivered(deliver: Deliver, alert: Problem) -> str | None:
-    """Deliver an alert, and say why if that fails. A callback that hangs is left behind, for later alerts' sake."""
-    if sum(thread.name == _THREAD for thread in threading.enumerate()) >= _MOST_HANGING:
-        reason = f"{_MOST_HANGING} on_problem callbacks hang; restart the worker"
-        log.error("%s is not announced: %s", alert.key, reason)
-        return reason
-    outcome: list[bool | BaseException] = []
-    variables = contextvars.copy_context()
-    thread = threading.Thread(target=lambda: outcome.append(variables.run(deliver, alert)), name=_THREAD, daemon=True)
-    thread.start()
-    thread.join(_DELIVERY_TIMEOUT)
-    if not outcome:
-        reason = f"an on_problem callback hangs: {alert.key} was not delivered in {_DELIVERY_TIMEOUT:g} s"
-        log.error("%s", reason)
-        return reason
-    if isinstance(error := outcome[0], BaseException):
-        return without_passwords(storable("".join(traceback.format_exception_only(error)).strip(), MAX_SUMMARY))
-    return None if outcome[0] else "alert_command or an on_problem callback failed; its sender's log has the error"
-
-
-class Spacing:
-    """Spaces the looks for problems by what they cost."""
-
-    def __init__(self, interval: float) -> None:
-        self._interval = interval
-        self._last_look_took = 0.0
-
-    def pause_after(self, look_took: float) -> float:
-        """Returns the pause before the next look. It ignores one slow look, since alerts matter most in a stall."""
-        cost, self._last_look_took = min(look_took, self._last_look_took), look_took
-        return max(self._interval, min(cost / _SHARE_OF_TIME, _LONGEST_PAUSE))
+_SHARE_OF_TIME = 0.02  # Looking takes this part of the time, unless the pause would be longer than the longest.
+_MARK_IS_LEFT_AFTER = 36  # In multiples of `dead_after`. By default that outlasts a check every five minutes.
+_MOST_COURIERS = 16  # Targets that are down get half of them at most.
 
 
 class Alerter:
-    """An alert that does not get through is tried again, and is a problem of its own meanwhile."""
+    """Any number of processes may have one. Each change is posted by one of them, and delivered at least once."""
 
-    def __init__(self, store: Store, deliver: Deliver, interval: float = 2.0) -> None:
-        self._store = store
-        self._deliver = deliver
-        self._interval = interval
-        self._token = secrets.randbits(62)
-        self._spacing = Spacing(interval)
-        self.has_failed = False
+    def __init__(
+        self, store: Store, registry: Registry, callbacks: Callbacks, dead_after: float, *, is_sandbox: bool = False
+    ) -> None:
+        self._store, self._registry, self._callbacks = store, registry, callbacks
+        self._alerting = Alerting() if is_sandbox else registry.alerting  # A test must mail nobody.
+        self._alerting.check()
+        self._dead_after, self._interval = dead_after, dead_after / 5
+        self._outputs: deque[Outcome] = deque()
+        self._couriers: dict[str, Courier] = {}
+        self._heartbeat_at = self._tidy_at = self._last_look_took = self._retry_at = 0.0
+        self._failing_since: float | None = None
+        self._last_look: Look | None = None
+        self._is_closed = False
 
-    def announce_changes(self) -> float:
-        """Returns the seconds until it should look again."""
-        began, self.has_failed = time.monotonic(), False
-        suspected = {(alert.key, alert.ended) for alert in self._due_alerts()}
-        pause = self._spacing.pause_after(time.monotonic() - began)
-        if suspected:
-            time.sleep(SECOND_LOOK_AFTER)
-            if self._take_lease():
-                try:  # The lease's last holder may have sent them, so they are read again.
-                    self._announce([alert for alert in self._due_alerts() if (alert.key, alert.ended) in suspected])
-                finally:
-                    self._store.write(leases.release, self._token)
-        if self.has_failed:
-            return max(pause, self._interval * _INTERVALS_AFTER_A_FAILURE)
-        return self._interval if suspected else pause
+    def targets(self) -> dict[str, Target]:
+        return ({CALLBACKS.id: CALLBACKS} if self._registry.on_problem else {}) | self._alerting.targets()
 
-    def _announce(self, due: list[Problem]) -> None:
-        beginnings = [alert for alert in due if not alert.ended]
-        self._store.write(alert_rows.note_owed, beginnings[:_MOST_OWED])
-        failed: dict[str, str] = {}
-        for alert in due:
-            if alert.key in failed:  # An end is never told before its beginning.
-                continue
-            if not self._take_lease():
-                break
-            if reason := _why_undelivered(self._deliver, alert):
-                failed[alert.key] = reason
-                if len(failed) == 1:  # It shows at once, since each further alert may take as long to fail.
-                    self._store.write(alert_rows.note_failed, failed)
-            else:
-                self._store.write(alert_rows.note_delivered, alert)
-        self.has_failed = bool(failed)
-        if len(failed) > 1:
-            self._store.write(alert_rows.note_failed, failed)
+    def _audience_of(self, problem: Problem) -> list[Target]:
+        return [CALLBACKS] * bool(self._registry.on_problem) + self._alerting.audience_of(problem)
 
-    def _take_lease(self) -> bool:
-        return self._store.write(leases.take, "alert_lease", self._token, _LEASE_WHILE_DELIVERING)
+    @cached_property
+    def _marks(self) -> Marks:
+        return Marks(self._alerting.state_dir, str(self._store))
 
-    def _due_alerts(self) -> list[Problem]:
-        """Returns the alerts to send: those that failed before, then new problems, then problems that have ended."""
-        known = self._store.read(alert_rows.for_callbacks)
-        # An alert about failing alerts would fail too, and so keep its own problem alive.
-        current = {one.key: one for one in self._store.read(find_problems) if one.key != CALLBACKS_FAIL}
-        owed = [current.get(key, entry.problem) for key, entry in known.items() if not entry.is_announced]
-        passing = may_be_a_restart(self._store, current.values())
-        new = [problem for key, problem in current.items() if key not in known and key not in passing]
-        over = [entry.problem for key, entry in known.items() if key not in current]
-        return [*owed, *new, *(msgspec.structs.replace(problem, ended=True) for problem in over)]
+    # --- Finding what to tell
 
+    def look(self) -> float | None:
+        """A worker's duty. Returns the seconds until it should look again."""
+        if not (self.targets() or self._alerting.heartbeat):
+            return None
+        began = time.monotonic()
+        try:
+            pause = self._post_changes(mark_patience=_MARK_IS_LEFT_AFTER * self._dead_after)
+        except DatabaseError as error:
+            self._failing_since = self._failing_since or began
+            # A database that only restarts should wake nobody.
+            is_due = time.monotonic() >= max(self._failing_since + self._dead_after, self._retry_at)
+            if is_due and not self._may_pass(error, self._failing_since) and not self.announce_outage(error):
+                self._retry_at = time.monotonic() + self._dead_after
+            raise
+        self._failing_since = None
+        assert self._last_look
+        if self._alerting.heartbeat and all(one.severity != "critical" for one in self._last_look.problems):
+            self._give_heartbeat(self._alerting.heartbeat)
+            pause = min(pause, max(self._heartbeat_at - time.monotonic(), self._interval))
+        self.dispatch()
+        return pause
 
-def may_be_a_restart(store: Store, current: Iterable[Problem]) -> set[str]:
-    """The keys of problems that would end with a restart that is under way."""
-    wanting = (one for one in current if one.kind in _COME_WITH_A_RESTART or is_for_want_of_a_worker(one))
-    keys, ages = {alert_rows.sighting_of(one): one.key for one in wanting}, store.read(alert_rows.sightings)
-    if keys.keys() != ages.keys():
-        store.write(alert_rows.note_sightings, keys.keys() - ages.keys(), ages.keys() - keys.keys())
-    young = {key for name, key in keys.items() if ages.get(name, 0) < _TIME_TO_BOOT}
-    minutes = store.read(activity.last_minutes, _MINUTES_OF_RECENT_LIFE) if young else []
-    return young if any(minute.due is not None for minute in minutes) else set()
+    def send_now(self) -> bool:
+        """Looks and delivers once, from outside a worker. Returns False if a target is down.
 
+        If the database fails, it announces that. It then raises the error, unless the problems could be read.
+        """
+        began = time.monotonic()
+        while True:
+            try:
+                self._store.check()
+                if targets := set(self.targets()):
+                    self._post_changes(mark_patience=0)
+                    self.close(patient=True)
+                    targets &= (
+                        self._store.read(alert_rows.waiting).keys() & self._store.read(alert_rows.troubles).keys()
+                    )
+                return not targets
+            except DatabaseError as error:
+                if not self._may_pass(error, began):
+                    is_told = self.announce_outage(error)
+                    if self._last_look is None:
+                        raise
+                    return is_told
 
-def announce_outage(deliver: Deliver, database: str, error: Exception | None, mark: Path) -> bool:
-    """Announces an outage, or with no `error` its end. The file `mark` records that it was announced."""
-    if os.path.exists(mark) == (error is not None):
+    def _post_changes(self, *, mark_patience: float) -> float:
+        """Posts the changes that a second look confirms. Returns the pause before the next look."""
+        began, targets = time.monotonic(), self.targets()
+        before, self._last_look = self._last_look.alerts if self._last_look else {}, None
+        told = self._marks.to_store(targets, mark_patience)
+
+        def read() -> Look:
+            return self._store.read(Look, targets, self._audience_of, self._dead_after, told, before)
+
+        self._last_look = look = read()
+        # One slow look is ignored, since alerts matter most in a stall.
+        took = time.monotonic() - began
+        cost, self._last_look_took = min(took, self._last_look_took), took
+        for id in targets:
+            self._marks.follow(id, is_open=(id, DATABASE) in look.alerts)
+        if not (suspected := {_identity(change) for change in look.changes}):
+            return max(self._interval, min(cost / _SHARE_OF_TIME, _LONGEST_PAUSE))
+        if any(change.message for change in look.changes):
+            time.sleep(_SECOND_LOOK_AFTER)
+            self._last_look = look = read()
+        changes = [one for one in look.changes if _identity(one) in suspected and not self._is_told_by_host(one)]
+        is_applied = bool(changes) and self._store.write(alert_rows.apply, changes, patience=self._interval)
+        if is_applied:
+            for id in told:
+                self._marks.note_stored(id)
+            for change in changes:
+                if (alert := change.old or change.new) and topic_of(alert.problem) == DATABASE:
+                    self._marks.follow(alert.target, is_open=change.new is not None)
+        return self._interval
+
+    def _is_told_by_host(self, change: Change) -> bool:
+        """Whether it announces a trouble of the database that another process of this host has announced directly."""
+        new = change.new if change.old is None and change.message else None
+        return new is not None and topic_of(new.problem) == DATABASE and self._marks.has(new.target)
+
+    def _cause(self) -> Problem | None:
+        """Returns the problem that says why the database cannot be written, if the last look found one."""
+        found = self._last_look.problems if self._last_look else []
+        return next((problem for problem in found if topic_of(problem) == DATABASE), None)
+
+    def _may_pass(self, error: DatabaseError, since: float) -> bool:
+        """Whether the error may be no more than somebody's long transaction."""
+        return isinstance(error, Contention) and not self._cause() and time.monotonic() < since + PATIENCE
+
+    def announce_outage(self, error: DatabaseError) -> bool:
+        """Tells each target once for this host, without the database. Returns whether all have been told."""
+        if not self.targets():
+            return True
+        problem = self._cause() or outage(str(self._store), str(error), "written" if self._last_look else "read")
+        with self._marks.turn() as is_mine:
+            audience = self._audience_of(problem) if is_mine else []
+            untold = [target for target in audience if not self._marks.has(target.id)]
+            failures = {target: why for target, why in self.send_directly(untold, problem).items() if why}
+            for target in audience:
+                if target in failures:
+                    log.error("%s failed, and will be tried again: %s", target.label, failures[target])
+                else:
+                    self._marks.renew(target.id, problem)
+        return not failures
+
+    def _give_heartbeat(self, target: Target) -> None:
+        if time.monotonic() >= self._heartbeat_at:
+            # Nobody releases this lease, so the other workers leave out this minute.
+            lease = (f"{target.id} beat", secrets.randbits(62), 0.9 * HEARTBEAT_EVERY)
+            is_mine = self._store.write(leases.take, *lease, patience=self._interval)
+            self._heartbeat_at = time.monotonic() + HEARTBEAT_EVERY * (1 if is_mine else 0.2)
+            if is_mine:
+                self._send_out(target, Courier.request, _MOST_COURIERS + 1)
+
+    # --- The output of commands
+
+    def note_output(self, attempts: Sequence[Attempt], _: object) -> None:
+        """Keeps the output that `mail_output` asks for. It returns at once, since the worker's poller calls it."""
+        if not self._alerting.mails_output:
+            return
+        schedules = self._registry.schedules
+        names = {schedules[key].job for key in self._alerting.mails_output.copy() if key in schedules}
+        names |= {self._registry.local_names.get(name, name) for name in names}
+        for outcome in (attempt.outcome for attempt in attempts):
+            if outcome and outcome.notes and outcome.notes.log and outcome.claim.name in names:
+                if len(self._outputs) < alert_rows.MOST_WAITING:
+                    self._outputs.append(outcome)
+                else:
+                    log.error("the output of job %s is not sent: too many messages wait", outcome.claim.id)
+
+    def _post_outputs(self) -> None:
+        if outcomes := list(self._outputs.copy()):
+            if refused := self._store.write(self._post_output_of, outcomes, patience=self._dead_after):
+                log.error("%s with output are not sent: too many wait", counted(refused, "message"))
+            for _ in outcomes:
+                self._outputs.popleft()
+
+    def _post_output_of(self, conn: Connection, outcomes: list[Outcome]) -> int:
+        jobs = {job.id: job for job in job_queries.get(conn, {outcome.claim.id for outcome in outcomes})}
+        messages: list[tuple[str, Message]] = []
+        for outcome in outcomes:
+            job, output = jobs.get(outcome.claim.id), outcome.notes and outcome.notes.log
+            if job and output and job.schedule in self._alerting.mails_output:
+                message = texts.about_output(job, output, outcome.failure.message if outcome.failure else None)
+                messages += [(target.id, message) for target in self._alerting.targets_of(job.schedule)]
+        return alert_rows.post(conn, messages)
+
+    # --- Delivering
+
+    def send_directly(self, targets: Collection[Target], problem: Problem) -> Mapping[Target, str | None]:
+        """Tells of a problem without the database. Returns for each target why that failed, or None."""
+        sent: list[Courier] = []
+        for target in targets:
+            if len(sent) >= _MOST_COURIERS:
+                sent[-_MOST_COURIERS].thread.join()
+            errand = partial(Courier.send, message=texts.about_problem(target, problem))
+            sent.append(Courier(self._store, self._callbacks, target).start(errand))
+        for courier in sent:
+            courier.thread.join()
+        return {courier.target: courier.failure for courier in sent}
+
+    def dispatch(self) -> None:
+        """A worker's duty: starts a courier for each target that has messages."""
+        for target, most in self._due(at_once=False):
+            self._send_out(target, Courier.deliver, most)
+
+    def close(self, *, patient: bool) -> None:
+        """Gives the couriers a last moment. What they do not deliver waits in the outbox for another process."""
+        longest = couriers.CALLBACK_TIMEOUT if self._registry.on_problem else couriers.TIMEOUT
+        give_up_at = time.monotonic() + _PATIENCE_AT_A_STOP + patient * longest
+        try:
+            due = self._due(at_once=patient)
+            while (due or self._busy()) and time.monotonic() < give_up_at:
+                due = [(target, most) for target, most in due if not self._send_out(target, Courier.deliver, most)]
+                time.sleep(0.02)
+        finally:
+            self._is_closed = True
+            for courier in self._busy():
+                courier.sender.cut()
+            give_up_at = time.monotonic() + 1  # They hand their leases back.
+            for courier in self._busy():
+                courier.thread.join(give_up_at - time.monotonic())
+
+    def _due(self, *, at_once: bool) -> list[tuple[Target, int]]:
+        """Returns the targets with messages, each with its limit of couriers. `at_once` ends a failing one's pause."""
+        self._post_outputs()
+        if not (targets := self.targets()):
+            return []
+        waiting = self._store.read(alert_rows.waiting)
+        if waiting and time.monotonic() >= self._tidy_at:
+            self._tidy_at = time.monotonic() + _TIDY_EVERY
+            if count := self._store.write(alert_rows.remove_old, patience=self._dead_after):
+                log.error("%s could not be delivered in a week, and will not be", counted(count, "message"))
+        if not (ids := waiting.keys() & targets.keys()):
+            return []
+        troubles, now = self._store.read(alert_rows.troubles), self._store.read(rows.now)
+        down = sorted((one for one in troubles.values() if one.target in ids), key=lambda one: one.last_at)
+        again = [one for one in down if at_once or abs(now - one.last_at) / SECOND >= self._retry_pause(one)]
+        return [
+            *((targets[id], _MOST_COURIERS) for id in ids - troubles.keys()),
+            *((targets[one.target], _MOST_COURIERS // 2) for one in again),
+        ]
+
+    def _retry_pause(self, trouble: alert_rows.Trouble) -> float:
+        """The pause is as long as the trouble has lasted, so it doubles."""
+        return min(max((trouble.last_at - trouble.first_at) / SECOND, self._dead_after), _LONGEST_RETRY_PAUSE)
+
+    def _busy(self) -> list[Courier]:
+        return [courier for courier in self._couriers.copy().values() if courier.thread.is_alive()]
+
+    def _send_out(self, target: Target, errand: Callable[[Courier], None], most: int) -> bool:
+        """Starts a courier, unless the target has one or `most` are busy. Returns whether it did."""
+        busy = [courier.target.id for courier in self._busy()]
+        if target.id in busy or len(busy) >= most or self._is_closed:
+            return False
+        self._couriers[target.id] = Courier(self._store, self._callbacks, target).start(errand)
         return True
-    problem = Problem.of(
-        "unreachable",
-        database,
-        f"the database {database} cannot be read",
-        cause=str(error or "It could not be read, and now can."),
-        remedy="See to the server, the network and the URL. Workers wait, and go on by themselves.",
-        ended=error is None,
-    )
-    if _why_undelivered(deliver, problem):
-        return False
-    with contextlib.suppress(OSError):  # Then each check tells again.
-        if error is None:
-            mark.unlink()
-        else:
-            mark.parent.mkdir(parents=True, exist_ok=True)
-            mark.touch()
-    return True
+
+
+def _identity(change: Change) -> tuple[str | None, str | None, bool]:
+    return change.old.key if change.old else None, change.new.key if change.new else None, change.message is None

@@ -1,6 +1,7 @@
 """Couriers: each serves one target, in a thread of its own, so that a dead target holds up nothing else."""
 
 import contextlib
+import contextvars
 import logging
 import os
 import secrets
@@ -8,15 +9,20 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable
 
 import msgspec
 
-from workhorse.alerts import outbox, texts
-from workhorse.alerts.alerting import Target
-from workhorse.alerts.outbox import Message, Trouble
+from workhorse.alerts import alert_rows
+from workhorse.alerts.alert_rows import Message, Trouble
+from workhorse.alerts.targets import CALLBACKS, Target
+from workhorse.core import job_queries
+from workhorse.core.attempt.callbacks import Callbacks
 from workhorse.core.liveness import leases
 from workhorse.model.errors import DatabaseError
+from workhorse.model.text import MAX_SUMMARY, storable, without_passwords
 from workhorse.problems.kinds import Problem
 from workhorse.runners.programs.guarded import new_line
 from workhorse.runners.programs.line import Line, python_running
@@ -24,12 +30,18 @@ from workhorse.tables.store import Store
 
 log = logging.getLogger("workhorse.worker")
 
-TIMEOUT = 20  # Seconds for one message or request.
+# Seconds
+TIMEOUT = 20  # For one message to an address.
+CALLBACK_TIMEOUT = 45.0  # For all callbacks together. `alert_command` is killed well before it.
+_LEASE = 60.0
+
 _MOST_FAILURES = 3  # A round goes on after a failure, since the target may refuse just that message.
+_MOST_HANGING = 100
+_CALLING = "workhorse-delivery"
 
 
-class Sender:
-    """Sends to a target through the program `alert_sender`, which it starts when needed."""
+class ProgramSender:
+    """Sends to an address through the program in sender.py, which it starts when needed."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -84,24 +96,60 @@ def _start_program() -> "tuple[subprocess.Popen[bytes], Line]":
     return process, line
 
 
-def send_directly(target: Target, problem: Problem) -> bool:
-    """Tells of a problem without the outbox, as when the database is down. Returns whether that worked."""
-    with contextlib.closing(Sender(target)) as sender:
-        if reason := sender.send(texts.about_problem(problem)):
-            log.error("%s failed: %s", target.label, reason)
-    return reason is None
+class CallbackSender:
+    """Calls the callbacks. One that hangs cannot be ended, so it is left behind in a thread."""
+
+    def __init__(self, call: Callable[[Problem], bool | BaseException]) -> None:
+        self._call = call
+        self.is_cut = False
+
+    def send(self, message: Message | None) -> str | None:
+        """Returns why it failed, if it did."""
+        assert message and message.problem
+        if sum(thread.name == _CALLING for thread in threading.enumerate()) >= _MOST_HANGING:
+            return f"{_MOST_HANGING} on_problem callbacks hang; restart the worker"
+        problem, outcome, variables = message.problem, list[bool | BaseException](), contextvars.copy_context()
+        thread = threading.Thread(
+            None, lambda: outcome.append(variables.run(self._call, problem)), _CALLING, daemon=True
+        )
+        thread.start()
+        give_up_at = time.monotonic() + CALLBACK_TIMEOUT
+        while thread.is_alive() and not self.is_cut and time.monotonic() < give_up_at:
+            thread.join(0.05)
+        if not outcome:
+            return f"a callback hangs: {problem.key} was not delivered in {CALLBACK_TIMEOUT:g} s"
+        if isinstance(error := outcome[0], BaseException):
+            return without_passwords(storable("".join(traceback.format_exception_only(error)).strip(), MAX_SUMMARY))
+        return None
+
+    def cut(self) -> None:
+        self.is_cut = True
+
+    def close(self) -> None:
+        """It holds nothing."""
 
 
-class Courier(threading.Thread):
-    def __init__(self, store: Store, target: Target, errand: Callable[["Courier"], None]) -> None:
-        super().__init__(name="workhorse-courier", daemon=True)
-        self._store, self._to, self._errand = store, target, errand
-        self.sender = Sender(target)
+class Courier:
+    """Runs one errand for one target."""
 
-    def run(self) -> None:
-        # An outage is reported by the worker's other threads, and the messages are still there after it.
-        with contextlib.closing(self.sender), contextlib.suppress(DatabaseError):
-            self._errand(self)
+    def __init__(self, store: Store, callbacks: Callbacks, target: Target) -> None:
+        self._store, self.target = store, target
+        self.sender = CallbackSender(callbacks.problem) if target is CALLBACKS else ProgramSender(target)
+        self.failure: str | None = "it did not answer"  # Why the message of `send` did not arrive.
+
+    def start(self, errand: Callable[["Courier"], None]) -> "Courier":
+        def run() -> None:
+            # The next look for problems meets an outage too, and the messages are still there after it.
+            with contextlib.closing(self.sender), contextlib.suppress(DatabaseError):
+                errand(self)
+
+        self.thread = threading.Thread(None, contextvars.copy_context().run, "workhorse-courier", [run], daemon=True)
+        self.thread.start()
+        return self
+
+    def send(self, message: Message) -> None:
+        """Sends one message, without the database."""
+        self.failure = self.sender.send(message)
 
     def request(self) -> None:
         """Requests `heartbeat_url`."""
@@ -118,27 +166,33 @@ class Courier(threading.Thread):
 
     def _deliver_all(self, token: int) -> None:
         failed: set[str] = set()
-        for key in self._store.read(outbox.waiting).get(self._to.id, []):
+        for key in self._store.read(alert_rows.waiting).get(self.target.id, []):
             if len(failed) == _MOST_FAILURES or self.sender.is_cut or not self._take_lease(token):
                 return
-            message = self._store.read(outbox.message, key)
-            if message and message.topic in failed:
+            message = self._store.read(alert_rows.message, key)
+            if message and message.topic in failed:  # An end is never told before its beginning.
                 continue
-            if message and (reason := self.sender.send(message)):
+            if message and (reason := self.sender.send(self._with_job(message))):
                 if not failed:
                     self._note("alert_failing", reason)
                 failed.add(message.topic)
             else:
-                self._store.write(outbox.remove, key)
+                self._store.write(alert_rows.remove, key)
         if not failed:
             self._note("alert_failing", None)
 
+    def _with_job(self, message: Message) -> Message:
+        if message.problem and message.job_id:
+            for job in self._store.read(job_queries.get, [message.job_id]):
+                return msgspec.structs.replace(message, problem=msgspec.structs.replace(message.problem, job=job))
+        return message
+
     def _take_lease(self, token: int) -> bool:
-        return self._store.write(leases.take, f"{self._to.id} lease", token, 2 * TIMEOUT)
+        return self._store.write(leases.take, f"{self.target.id} lease", token, _LEASE)
 
     def _note(self, kind: str, reason: str | None) -> None:
         if reason is None:
-            self._store.write(outbox.note_up, self._to.id)
+            self._store.write(alert_rows.note_up, self.target.id)
         elif not self.sender.is_cut:
-            log.error("%s failed, and will be tried again: %s", self._to.label, reason)
-            self._store.write(outbox.note_down, Trouble(self._to.id, kind, self._to.label, reason))
+            log.error("%s failed, and will be tried again: %s", self.target.label, reason)
+            self._store.write(alert_rows.note_down, Trouble(self.target.id, kind, self.target.label, reason))

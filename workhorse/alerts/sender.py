@@ -18,7 +18,7 @@ import urllib.request
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from workhorse.alerts.addresses import scheme_of, service_at
+from workhorse.alerts.targets import scheme_of, service_at
 from workhorse.runners.programs.line import Line
 
 _UNEXPLAINED = "the service did not take the message"
@@ -54,12 +54,13 @@ class _Listener(logging.Handler):
         self.reason = _reason_in(sys.exception()) or (f"HTTP status {status[1]}" if status else self.reason)
 
 
-def _notify(address: str, recipient: int, message: dict[str, str]) -> str | None:
+def _notify(address: str, recipient: int, message: dict[str, Any]) -> str | None:
     import apprise
 
     service, client, listener = service_at(address), apprise.Apprise(), _Listener()
     if scheme_of(address) in ("mailto://", "mailtos://"):
         service.targets = [service.targets[recipient]]
+        service.headers.setdefault("Auto-Submitted", "auto-generated")  # No out-of-office notice answers it.
     body = message["body"]
     if len(body) > service.body_maxlen:  # The cause comes first and the remedy last.
         side = service.body_maxlen // 2 - 4

@@ -1,8 +1,11 @@
-"""The words of the messages that go to `alert_to`."""
+"""The words of the messages."""
 
 import socket
 
-from workhorse.alerts.outbox import Message
+import msgspec
+
+from workhorse.alerts.alert_rows import Message
+from workhorse.alerts.targets import CALLBACKS, Target
 from workhorse.model.records import Job
 from workhorse.model.text import MAX_TEXT, printable, storable, without_passwords
 from workhorse.problems.kinds import Problem
@@ -11,8 +14,12 @@ _LONGEST_TITLE = 200
 _LAST_LINES, _LAST_CHARACTERS = 40, 4_000
 
 
-def about_problem(problem: Problem, output: str | None = None) -> Message:
+def about_problem(target: Target, problem: Problem, output: str | None = None, *, is_repeat: bool = False) -> Message:
     """Tells of a problem's beginning or end. `output` is that of the problem's job."""
+    if target is CALLBACKS:
+        return Message(
+            problem.key, "", "", "", msgspec.structs.replace(problem, job=None), problem.job.id if problem.job else None
+        )
     host = _host_of(problem.job)
     if problem.ended:
         body = f"This problem has ended:\n\n{problem.summary}"
@@ -26,7 +33,7 @@ def about_problem(problem: Problem, output: str | None = None) -> Message:
         parts.append(f"The end of its output:\n\n{end}")
     body = "\n\n".join([*parts, f"Remedy: {problem.remedy}"])
     tone = "failure" if problem.severity == "critical" else "warning"
-    return _message(problem.key, f"[{host}] {problem.summary}", body, tone)
+    return _message(problem.key, f"[{host}] {'Still: ' * is_repeat}{problem.summary}", body, tone)
 
 
 def about_output(job: Job, output: str, error: str | None) -> Message:

@@ -1,6 +1,5 @@
 """`workhorse check`, `metrics` and `actions`."""
 
-import contextlib
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Context, Option
 
 from workhorse.cli import output
-from workhorse.cli.common import AsJson, Commands, Limit, mention_older_file, operator_app, settings
-from workhorse.model.errors import DatabaseError
+from workhorse.cli.alerts import app_with_targets
+from workhorse.cli.common import AsJson, Commands, Limit, mention_older_file, operator_app
 from workhorse.model.text import counted
 
 if TYPE_CHECKING:
@@ -35,22 +34,9 @@ def check(
 
     Exits with 0 if all is fine, 1 on a warning, 2 if something is critical, and 3 if it cannot tell.
     """
-    if alert:
-        from workhorse.alerts import check_alerts
-
-        config = settings(ctx)
-        app = ctx.with_resource(contextlib.closing(check_alerts.load_app(config, output.warn)))
-    else:
-        app = operator_app(ctx)
-    try:
-        problems, is_delivered = app.problems(), True
-    except DatabaseError as error:
-        if alert and not check_alerts.announce_outage(config, app, error):
-            output.warn(_UNDELIVERED)
-        raise
-    if alert:
-        is_delivered = check_alerts.announce_outage(config, app, None) & app.send_alerts()
-        problems = app.problems()  # Sending may have begun or ended a problem of its own.
+    app = app_with_targets(ctx) if alert else operator_app(ctx)
+    is_delivered = not alert or app.send_alerts()
+    problems = app.problems()  # Sending may have begun or ended a problem of its own.
     status = max((_STATUS[problem.severity] for problem in problems), default=0) if is_delivered else UNKNOWN
     if as_json:
         output.show_json([output.plain(one, job=output.job_as_json(one.job)) for one in problems[:limit]])

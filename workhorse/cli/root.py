@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from workhorse.cli import (
+    alerts,
     batches,
     crontabs,
     daemon,
@@ -44,6 +45,7 @@ cli.add_typer(batches.commands, name="batches")
 cli.add_typer(schedules.commands, name="schedules")
 cli.add_typer(types.commands, name="types")
 cli.add_typer(workers.commands, name="workers")
+cli.add_typer(alerts.commands, name="alerts")
 cli.add_typer(setup.db, name="db")
 cli.add_typer(daemon.commands)
 

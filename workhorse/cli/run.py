@@ -108,5 +108,6 @@ def _describe(ctx: Context) -> None:
             }
             what += "".join(f"\n{name}: {value}" for name, value in details.items() if value)
         fields.append(("schedule", f"{key}: {schedule.expression}{when}\n{what}"))
-    output.show_fields(fields)
+    told = app.registry.alerting.coverage(app.registry.schedules, has_callbacks=bool(app.registry.on_problem))
+    output.show_fields([*fields, *(("alerts", line) for line in told)])
     command_warnings.show(deployment.config, app, output.warn)

@@ -7,19 +7,17 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Self
 
 import msgspec
 
-from workhorse.alerts.dispatching import Dispatching
+from workhorse.alerts.alerter import Alerter
 from workhorse.core.attempt import job_logs
 from workhorse.core.attempt.attempt import Attempt, running
-from workhorse.core.attempt.callbacks import Callbacks
 from workhorse.core.attempt.context import Context
 from workhorse.core.attempt.job_loop import wait_aside
-from workhorse.core.finish import Verdicts
 from workhorse.core.liveness.crash_record import CrashRecord
 from workhorse.core.liveness.heartbeat import BEAT_EVERY, Heartbeat
 from workhorse.core.liveness.worker_rows import Identity
@@ -40,27 +38,17 @@ from workhorse.worker.watchdog import TICK, Overruns, Watchdog
 
 log = logging.getLogger("workhorse.worker")
 
-# It makes the task that announces problems. That task returns the seconds until it should run again.
-Alerting = Callable[[Callbacks], Callable[[], float]]
-
 
 class Worker:
     """Runs jobs. Get one from `app.worker()`; each runs once."""
 
     def __init__(
-        self,
-        context: Context,
-        *,
-        slot: str | None = None,
-        rewrite_declarations: bool = True,
-        alerting: Alerting | None = None,
-        dispatcher: Dispatching | None = None,
+        self, context: Context, *, slot: str | None = None, rewrite_declarations: bool = True, alerter: Alerter
     ) -> None:
         refuse_green_threads()
         self._context = context
         self._slot, self._rewrite = slot, rewrite_declarations
-        self._alert = alerting(context.callbacks) if alerting else None
-        self._dispatcher = dispatcher
+        self._alerter = alerter
         self.settings = context.settings
         #: Called once it has registered, before its first poll.
         self.on_boot: Callable[[], None] = lambda: None
@@ -243,15 +231,11 @@ class Worker:
             [Periodic("watchdog", watchdog.look, TICK), Periodic("overruns", overruns.look, 5 * TICK)],
             *duties.by_thread(),
             # The first look waits, because what has waited for a worker is about to be done.
-            [Periodic("alerts", self._announce_problems, beat_every, first_in=beat_every)],
+            [
+                Periodic("alerts", self._alerter.look, beat_every, first_in=beat_every),
+                Periodic("outbox", self._alerter.dispatch, beat_every, first_in=beat_every),
+            ],
         ]
-        if dispatcher := self._dispatcher:
-            if dispatcher.is_used:  # It gets a thread of its own, where no hanging callback holds it up.
-                tasks_by_thread.append([])
-            tasks_by_thread[-1] += [
-                Periodic("alert_to", dispatcher.look, beat_every, first_in=beat_every),
-                Periodic("outbox", dispatcher.dispatch, beat_every, first_in=beat_every),
-            ]
         finishing, gone = threading.Event(), threading.Event()
         context.callbacks.start()
         threads = [repeat(tasks, reporter, finishing) for tasks in tasks_by_thread]
@@ -272,12 +256,9 @@ class Worker:
                 poller.scheduler.tally()
                 duties.finish()
                 if until_idle:
-                    self._announce_problems()
-                    if dispatcher:
-                        dispatcher.look()
-            if dispatcher:
-                with contextlib.suppress(DatabaseError):
-                    dispatcher.close(patient=until_idle)
+                    self._alerter.look()
+            with contextlib.suppress(DatabaseError):
+                self._alerter.close(patient=until_idle)
             gone.set()
             beating.join(GRACE)
             if overruns.given_up() and not beating.is_alive():
@@ -313,15 +294,6 @@ class Worker:
             self.on_overrun([id for id, _, _ in self._overruns.given_up()], False)
             self.retire("overrun", "a job does not stop, and its thread can end only with this process")
 
-    def _pass_output_on(self, attempts: Sequence[Attempt], _: Verdicts) -> None:
-        if self._dispatcher and self._dispatcher.wants_output:
-            for outcome in (attempt.outcome for attempt in attempts):
-                if outcome and outcome.notes and outcome.notes.log:
-                    self._dispatcher.add_output(outcome)
-
-    def _announce_problems(self) -> float | None:
-        return self._alert() if self._alert and self._context.registry.on_problem else None
-
     def _adopt_declarations(self, poller: Poller) -> None:
         """An application may declare more while its worker runs, as when it imports a module late."""
         if profile := self._declarations.refresh():
@@ -340,10 +312,15 @@ class Worker:
             self._booted.set()
 
     def _boot_and_work(self, until_idle: bool) -> None:
-        self._context.store.check(create=True)
-        self._register()
+        try:
+            self._context.store.check(create=True)
+            self._register()
+        except DatabaseError as error:
+            if self._slot and not isinstance(error, Contention):  # Under a supervisor, nobody may see it fail.
+                self._alerter.announce_outage(error)
+            raise
         self._tallying = Tallying()
-        self._reporter = Reporter(self._context.callbacks, [self._tallying.add, self._pass_output_on])
+        self._reporter = Reporter(self._context.callbacks, [self._tallying.add, self._alerter.note_output])
         self._poller = poller = Poller(self._context, self._heartbeat, self._reporter, lambda: self.on_poll())
         self._booted.set()
         try:

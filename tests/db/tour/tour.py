@@ -16,7 +16,6 @@ from tests.db.tour.tour_problems import look_for_decay
 from tests.db.tour.tour_results import wait_for_results
 from tests.support.exchanges import ByHand
 from workhorse import JobFilter, NotFound
-from workhorse.alerts import alert_rows
 from workhorse.core import action_log, attempt_rows, finish, misfits
 from workhorse.core.claim import Room
 from workhorse.core.enqueue import NewJob
@@ -234,7 +233,6 @@ class Tour:
         self.store.write(activity.fold_old)
         look_for_decay(app, self.store)
         assert app.problems() and app.send_alerts()
-        self.store.write(alert_rows.note_sightings, ["seen now"], ["seen before"])
         post_and_deliver(self.store)
 
     def operate(self):
