@@ -75,6 +75,7 @@ def test_check_alerts_once_without_a_worker_and_even_without_the_app(project, ap
     assert [project.run("check", "--alert").returncode for _ in range(2)] == [2, 2]
     assert json.loads(project.read("alerts"))["kind"] == "boot_failed"
     app.workers.drain(app.workers.list()[0].id)
+    app.queues.pause("mail")
     project.write("workhorse.toml", f'database = "{url}"\nalert_command = "false"')
     undelivered = project.run("check", "--alert")
     assert undelivered.returncode == 3 and "could not be delivered" in undelivered.stderr

@@ -134,12 +134,14 @@ class Alerter:
         for id in targets:
             self._marks.follow(id, is_open=(id, DATABASE) in look.alerts)
         if not (suspected := {_identity(change) for change in look.changes}):
+            if not look.shows_writes:  # With no fresh heartbeat, only a try tells whether the database takes writes.
+                self._store.write(alert_rows.apply, list[Change](), patience=self._interval)
             return max(self._interval, min(cost / _SHARE_OF_TIME, _LONGEST_PAUSE))
         if any(change.message for change in look.changes):
             time.sleep(_SECOND_LOOK_AFTER)
             self._last_look = look = read()
         changes = [one for one in look.changes if _identity(one) in suspected and not self._is_told_by_host(one)]
-        is_applied = bool(changes) and self._store.write(alert_rows.apply, changes, patience=self._interval)
+        is_applied = self._store.write(alert_rows.apply, changes, patience=self._interval)
         if is_applied:
             for id in told:
                 self._marks.note_stored(id)

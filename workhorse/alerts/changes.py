@@ -10,11 +10,12 @@ from workhorse.alerts import alert_rows, texts
 from workhorse.alerts.alert_rows import Change, Entry
 from workhorse.alerts.targets import Target
 from workhorse.core import job_queries
+from workhorse.core.liveness import worker_rows
 from workhorse.db.connection import Connection
 from workhorse.history import activity
 from workhorse.model.errors import NotFound
 from workhorse.model.states import SUCCEEDED
-from workhorse.model.times import SECOND
+from workhorse.model.times import SECOND, to_micros
 from workhorse.problems.finders import find_problems
 from workhorse.problems.kinds import Problem
 from workhorse.schedules import catch_up, schedule_rows
@@ -63,6 +64,8 @@ class Look:
         # The alerts are read first. If another process acts on a later state, `alert_rows.apply` then sees it.
         self.alerts = {(one.target, topic_of(one.problem)): one for one in alert_rows.open_alerts(conn)}
         self.problems, self._now = find_problems(conn), rows.now(conn)
+        beats = (one.heartbeat_at for one in worker_rows.listing(conn))
+        self.shows_writes = any(abs(self._now - to_micros(at)) <= self._dead_after for at in beats)
         self._outputs: dict[int, str | None] = {}
         current = {topic_of(problem): problem for problem in reversed(self.problems)}
         self.changes = [
