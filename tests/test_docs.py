@@ -181,7 +181,7 @@ def test_commands_and_options_that_the_text_names_exist(page, monkeypatch):
         "crontab -l | workhorse import-crontab --bogus > workhorse.toml",
         "*/5 * * * * workhorse watch; /opt/bin/workhorse check --bogus",
         "python manage.py workhorse tui --bogus",
-        'CMD ["workhorse", "run", "--processes", "many"]',
+        'CMD ["workhorse", "run", "--pool-size", "many"]',
     ],
 )
 def test_a_wrong_command_line_is_noticed(block, project, monkeypatch):

@@ -11,12 +11,12 @@ from typing import Any
 
 from workhorse.alerts.targets import Alerting
 from workhorse.model.applications import Application
-from workhorse.model.definitions import JobDefinition
+from workhorse.model.definitions import COMMAND_PREFIX, JobDefinition, name_on_host
 from workhorse.model.errors import InvalidInput, NotFound
 from workhorse.model.queues import QueueRule
 from workhorse.model.text import checked_name, unknown
 from workhorse.schedules.commands import Command
-from workhorse.schedules.declaration import COMMAND_PREFIX, ScheduleDeclaration, name_on_host
+from workhorse.schedules.declaration import ScheduleDeclaration
 
 _lock = threading.RLock()
 # A child that was forked in the middle of a declaration would wait for the lock for ever.
@@ -25,14 +25,18 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 @dataclass
 class Registry:
-    """It only grows. Any thread may look up a key or call the callbacks; to go through a dict, take a `snapshot`."""
+    """Declarations are only ever added, and any thread may add one at any time.
+
+    So it is safe to look up a key or call the callbacks. To go through a dict, take a `snapshot` first.
+    """
 
     name: str | None = None  # The application's.
     release: str | None = None
     max_wait: float | None = None  # Seconds. It applies where no queue's rule gives one.
     jobs: dict[str, JobDefinition] = field(default_factory=dict)
     commands: dict[str, Command] = field(default_factory=dict)
-    # A boot's run must stay on its host, so such a command has a second name that only this host's workers know.
+    # An @reboot command must run on the host that has booted. So it gets a second job name, which only this host's
+    # workers know. These are the second names, by the first.
     local_names: dict[str, str] = field(default_factory=dict)
     schedules: dict[str, ScheduleDeclaration] = field(default_factory=dict)
     queue_rules: dict[str, QueueRule] = field(default_factory=dict)

@@ -12,9 +12,9 @@ from workhorse.core.liveness.losses import error_of
 from workhorse.core.liveness.recovery import Recovered
 from workhorse.db.database import Contention
 from workhorse.host import log_tap
+from workhorse.model.definitions import COMMAND_PREFIX
 from workhorse.model.errors import CommandFailed, DatabaseError, JobCancelled
 from workhorse.model.states import CANCELLED, FAILED, SNOOZED, SUCCEEDED, WAITS_AGAIN
-from workhorse.schedules.declaration import COMMAND_PREFIX
 
 log = logging.getLogger("workhorse.worker")
 jobs_log = logging.getLogger("workhorse.jobs")
@@ -53,7 +53,8 @@ class Reporter:
         if not verdicts and not jobs_log.isEnabledFor(logging.INFO):
             return
         if not verdicts and log_tap.write_infos and log_tap.is_unobserved(jobs_log):
-            # Making a record for each would cost about as much as a quick job does.
+            # Only our own handler reads these lines, so they go straight to it. A `LogRecord` for each would cost
+            # about as much as a quick job does.
             log_tap.write_infos(
                 [_LINE % (one.claim.id, one.claim.name, "succeeded", one.duration, "") for one in attempts]
             )
