@@ -217,3 +217,16 @@ def test_a_failed_commands_error_shows_once(app, operate):
     operator.press("enter")
     screen = operator.wait_for("Attempt 1")
     assert (screen.count("disk is 100% full"), screen.count("exit status 3")) == (1, 1)
+
+
+def test_a_pause_can_be_given_an_end_and_shows_it(app, greet, operate):
+    greet.options(queue="mail").enqueue()
+    operator = operate(size=(140, 30))
+    operator.press("3")
+    operator.select(" mail ")
+    operator.press("P", *"soon", "enter")
+    operator.wait_for("must be a duration")
+    operator.press("ctrl+u", *"2h", "tab", *"moving", "enter")
+    operator.wait_for("paused for another", "moving")
+    pause = app.queues.get("mail").pause
+    assert (pause.until - pause.at).total_seconds() == 7200

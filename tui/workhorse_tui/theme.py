@@ -41,7 +41,7 @@ _ROLES = {
     "good": "succeeded moving running finished ok",
     "accent": "started throttled",
     "notice": "paused snoozed",
-    "muted": "cancelled idle retired later new coming replaced",
+    "muted": "cancelled idle removed retired later new coming replaced",
 }
 _ROLE_OF = {state: role for role, states in _ROLES.items() for state in states.split()}
 

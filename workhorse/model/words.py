@@ -35,6 +35,7 @@ def schedule_word(schedule: Schedule, now: datetime) -> str:
     """Returns "ok" only for a schedule that is on time and at rest, and whose last run succeeded."""
     applies = {
         "retired": schedule.retired,
+        "removed": schedule.removed_at,
         "damaged": schedule.damage,
         "paused": schedule.pause,
         "late": schedule.lateness(now).total_seconds() > _JUST_DUE,

@@ -5,11 +5,13 @@ from functools import partial
 
 from workhorse.model.records import ResumePreview
 from workhorse.model.text import counted
+from workhorse.model.times import brief, seconds
 from workhorse.schedules.catch_up import NEVER
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key
 from workhorse_tui.lines import Line, span
 from workhorse_tui.widgets.dialog import Dialog
+from workhorse_tui.widgets.prompt import Field, Form
 
 _MOST_PREVIEWED = 4
 
@@ -53,6 +55,24 @@ def schedule_pause_key(console: Console, is_paused: Mapping[str, object]) -> Key
     if are_paused:
         return Key("p", "resume", partial(_ask_to_resume, console, keys), writes=True)
     return Key("p", "pause", partial(_for_each, console, console.ops.schedules.pause, keys, "schedule", "Paused"), True)
+
+
+def timed_pause_key(console: Console, pause: Callable[..., object], names: Sequence[str], noun: str) -> Key:
+    """Returns the key that asks how long to pause for, and why. `pause` is the method of queues, types or schedules."""
+
+    def accept(duration: str, reason: str) -> None:
+        length = seconds(duration, "the duration", positive=True) if duration.strip() else None
+        did = "Paused" if length is None else f"For {brief(length)}, paused"
+        _for_each(console, partial(pause, reason=reason, duration=length), names, noun, did)
+
+    def ask() -> None:
+        fields = [
+            Field("for", example="such as 30m; empty for until it is resumed"),
+            Field("why", example="shown to others while it lasts"),
+        ]
+        console.prompt = Form([span("Pause "), span(_subject(names, noun), "accent")], fields, accept)
+
+    return Key("P", "pause for a while", ask, writes=True, in_bar=False)
 
 
 def _ask_to_resume(console: Console, keys: Sequence[str]) -> None:

@@ -11,6 +11,7 @@ _ACTIONS = {
     "R X": "the same for everything that matches; on a batch, X cancels it",
     "e": "edit a job's arguments, queue or priority, and run it again",
     "p": "pause or resume a queue, a schedule or a job name",
+    "P": "pause it for a while, and say why",
     "+ - u": "raise or lower a queue's concurrency, and lift that override",
     "%": "set a queue's rate and burst",
     "!": "run a schedule now; in Timeline, the selected occurrence",

@@ -11,7 +11,7 @@ from workhorse.model.words import queue_word
 from workhorse_tui import cells
 from workhorse_tui.actions.bulk import matching_key
 from workhorse_tui.actions.limits import limit_keys
-from workhorse_tui.actions.pausing import queue_pause_key
+from workhorse_tui.actions.pausing import queue_pause_key, timed_pause_key
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key
 from workhorse_tui.lines import Line, joined, span
@@ -50,7 +50,8 @@ def read_notable(ops: Workhorse, vitals: Vitals, most: int) -> list[Queue]:
 def queue_keys(console: Console, targets: Sequence[Queue], queue: Queue | None) -> list[Key]:
     """Returns the keys that pause `targets`, and those that act on the selected `queue`."""
     named = {one.name: one.pause for one in targets if one.name != NO_QUEUE}
-    keys = [queue_pause_key(console, named)] if named else []
+    pause = console.ops.queues.pause
+    keys = [queue_pause_key(console, named), timed_pause_key(console, pause, list(named), "queue")] if named else []
     if queue is None:
         return keys
     if (blocker := queue.blocker) and queue.status != "unserved":

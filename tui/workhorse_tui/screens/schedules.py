@@ -15,7 +15,7 @@ from workhorse.problems.kinds import Problem
 from workhorse_tui import cells
 from workhorse_tui.actions.bulk import matching_key
 from workhorse_tui.actions.confirmed import run_now_key
-from workhorse_tui.actions.pausing import schedule_pause_key
+from workhorse_tui.actions.pausing import schedule_pause_key, timed_pause_key
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key
 from workhorse_tui.lines import Line, fact_lines, joined, labelled, span
@@ -30,7 +30,7 @@ from workhorse_tui.widgets.pane import Pane
 from workhorse_tui.widgets.table import Table
 
 _SIGNS = {"succeeded": "✓", "failed": "✗", "expired": "e", "cancelled": "c"}
-_RANKS = {"paused": 2, "retired": 4}  # A schedule with a problem ranks 1, and any other 3.
+_RANKS = {"paused": 2, "removed": 2, "retired": 4}  # A schedule with a problem ranks 1, and any other 3.
 _UPCOMING = 3
 _MOST_PAST, _LEAST_LISTED = 12, 3
 _NOTICEABLY_LATE = 20  # A lateness of fewer seconds may only mean that the list was read a while ago.
@@ -66,7 +66,7 @@ class RankedSchedules:
         return schedule_word(schedule, self._vitals.time_of(self._feed))
 
     def next_run(self, schedule: Schedule) -> Line:
-        if schedule.pause or schedule.retired or (schedule.declaration.every and schedule.open_runs):
+        if schedule.pause or schedule.removed_at or (schedule.declaration.every and schedule.open_runs):
             return cells.NOTHING
         if schedule.declaration.is_at_boot:
             return [span("at boot")]
@@ -95,8 +95,10 @@ def _outcomes(most: int, schedule: Schedule) -> Line:
 
 
 def schedule_keys(console: Console, targets: Sequence[Schedule], schedule: Schedule | None) -> list[Key]:
-    """Returns the key that pauses `targets`, and those that act on the selected `schedule`."""
-    keys = [schedule_pause_key(console, {one.key: one.pause for one in targets})] * bool(targets)
+    """Returns the keys that pause `targets`, and those that act on the selected `schedule`."""
+    pauses = {one.key: one.pause for one in targets}
+    timed = timed_pause_key(console, console.ops.schedules.pause, list(pauses), "schedule")
+    keys = [schedule_pause_key(console, pauses), timed] if targets else []
     if schedule is None:
         return keys
     waiting = JobFilter(states=("waiting",), schedule=schedule.key)

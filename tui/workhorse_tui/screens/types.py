@@ -11,7 +11,7 @@ from workhorse.history.records import Deploy, JobType, SlowRun
 from workhorse.model.filters import JobFilter
 from workhorse.model.times import brief
 from workhorse_tui import cells
-from workhorse_tui.actions.pausing import name_pause_key
+from workhorse_tui.actions.pausing import name_pause_key, timed_pause_key
 from workhorse_tui.charts import SCALE_WIDTH, Axis, bar_chart, sparkline
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key, turn_of
@@ -138,6 +138,7 @@ class Types(TableView[JobType]):
         return [
             Key("enter", "slowest", lambda: console.open(SlowestRuns(console, one.name, self._ranges.name))),
             name_pause_key(console, {target.name: target.pause for target in self.table.targets}),
+            timed_pause_key(console, self.ops.types.pause, [target.name for target in self.table.targets], "job name"),
             self._ranges.key(),
             *self.filter_keys(),
             Key("J", "jobs", lambda: console.open(Jobs(console, JobFilter(name=one.name)))),
