@@ -329,6 +329,7 @@ deploys = _table(
     Column("application", Name),
     Column("release_name", Name),
     _required("code", LongText),  # A checksum for each job name.
+    Column("keep_finished", Micros),  # As the worker that last started with this code had it, or 0 if it had none.
 )
 
 outages = _table("outages", _given_key("began_at", Micros), _required("ended_at", Micros))

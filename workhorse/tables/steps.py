@@ -49,6 +49,7 @@ STEPS: list[Step | None] = [
     schema.schedules.c.paused_until,
     schema.unique_keys.c.others,
     schema.jobs.c.runs_beside,
+    schema.deploys.c.keep_finished,
 ]
 
 
