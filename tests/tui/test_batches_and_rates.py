@@ -25,7 +25,7 @@ def test_a_held_batch_shows_with_its_members_and_the_keys_that_end_it(app, opera
     operator.wait_for("Cancel this batch?")
     assert app.batches.get(2).state == "held"
     operator.press("y")
-    operator.wait_for("Batch 2 is cancelled")
+    operator.wait_for("Cancelled batch 2")
 
 
 def test_a_rate_is_set_with_a_reason_and_its_queue_shows_as_throttled(app, operate):

@@ -39,7 +39,7 @@ def test_only_y_confirms(app, greet, operate):
     operator.wait_for(gone="Cancel job #1?")
     assert states(app) == ["waiting"]
     operator.press("x", "y")
-    operator.wait_for("Job #1 is cancelled.")
+    operator.wait_for("Cancelled job #1.")
     assert states(app) == ["cancelled"]
 
 
@@ -179,7 +179,7 @@ def test_a_running_job_shows_its_progress_and_can_be_marked_failed_and_its_worke
             operator.press("r")
             operator.wait_for("its worker is alive", "frees queue reports")
             operator.press("f")
-            operator.wait_for("is marked failed")
+            operator.wait_for("Marked job")
             assert app.jobs.get(job.id).state == "failed"
 
             operator.press("5")

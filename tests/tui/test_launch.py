@@ -98,7 +98,7 @@ def test_the_demo_has_a_stuck_job_to_reset_and_leaves_no_process(launch, tmp_pat
     assert psutil.STATUS_STOPPED in {child.status() for child in children}
     if ending == "quit":
         terminal.send("ry")
-        terminal.wait_for("is waiting again", gone="STUCK")
+        terminal.wait_for("Reset job #", gone="STUCK")
         terminal.send("q")
         assert terminal.wait_for_exit() == 0
         assert not list(tmp_path.glob("workhorse-demo-*"))

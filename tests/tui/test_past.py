@@ -52,7 +52,7 @@ def test_timeline_explains_a_missed_and_a_late_run_and_makes_up_the_missed_one(a
     operator.press("j")
     operator.wait_for("40m late, took 3m", "no worker was running from")
     operator.press("k", "!", "y")
-    operator.wait_for("Enqueued job")
+    operator.wait_for(", as job #")
     assert [one.occurrence for one in app.jobs.list(schedule="backup")] == [due]
 
     operator.press(*"tsoon", "enter")

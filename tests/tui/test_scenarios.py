@@ -41,7 +41,7 @@ def test_a_killed_workers_job_is_named_on_the_first_screen_and_freed_with_r_y(ap
     terminal.send("r")
     terminal.wait_for("This frees queue billing", "Its worker is dead", "f mark failed")
     terminal.send("y")
-    terminal.wait_for("is waiting again", gone="STUCK")
+    terminal.wait_for("Reset job #", gone="STUCK")
     terminal.send("q")
 
     assert terminal.wait_for_exit() == 0
@@ -120,7 +120,7 @@ def test_ten_thousand_failures_are_one_line_and_retried_with_r_y(app, operate, m
     operator.press("escape", "r", "y")
     operator.wait_for("Retrying", "1,000 of 10,000 jobs")
     go_on.set()
-    operator.wait_for("Reset 10,000 jobs.", gone="FAILING")
+    operator.wait_for("Retried 10,000 jobs.", gone="FAILING")
     assert (app.jobs.count(state="waiting"), app.jobs.count(state="failed")) == (10_000, 0)
 
 
@@ -135,7 +135,7 @@ def test_a_missed_run_shows_its_lateness_and_runs_with_bang_y(app, url, operate)
         operator.wait_for("LATE", "nightly was due", "s ago; no ", "! run now")
         operator.select("LATE")
         operator.press("!", "y")
-        operator.wait_for("Enqueued job")
+        operator.wait_for("runs now, as job #")
     assert [job.occurrence for job in app.jobs.list(schedule="nightly")] == [due_at]
 
 
@@ -153,7 +153,7 @@ def test_an_expired_run_shows_and_runs_with_bang_y(app, operate):
     operator = operate()
     operator.wait_for("EXPIRED", "nightly was due", "ago")
     operator.press("!", "y")
-    operator.wait_for("Enqueued job")
+    operator.wait_for("runs now, as job #")
     assert app.jobs.count(schedule="nightly", state="waiting") == 1
 
 

@@ -34,10 +34,10 @@ def list_batches(
     found, now = app.batches.list(limit=limit + 1, unfinished=unfinished), app.reports.now()
 
     def row(batch: "Batch") -> tuple[object, ...]:
-        done, age = f"{batch.ended:,}/{batch.total:,}", output.age(batch.created_at, now)
+        done, age = f"{batch.succeeded:,}/{batch.total:,}", output.age(batch.created_at, now)
         return batch.id, batch.state, done, f"{batch.failed:,}", age, batch.then or "-", batch.description
 
-    output.show_listing(found, ctx, "ID STATE ENDED FAILED AGE THEN DETAIL", row, _as_json, empty="no batches")
+    output.show_listing(found, ctx, "ID STATE SUCCEEDED FAILED AGE THEN DETAIL", row, _as_json, empty="no batches")
 
 
 def _as_json(batch: "Batch") -> object:

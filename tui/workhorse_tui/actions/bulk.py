@@ -19,7 +19,7 @@ from workhorse_tui.widgets.dialog import TEXT_WIDTH, Dialog
 Progress = Callable[[int], None]
 
 _COUNT_CAP = 1_000_000
-_WORDS = {"reset": ("Retry", "Retrying", "Reset"), "cancel": ("Cancel", "Cancelling", "Cancelled")}
+_WORDS = {"reset": ("Retry", "Retrying", "Retried"), "cancel": ("Cancel", "Cancelling", "Cancelled")}
 _UNLESS_STATED = {"reset": "failed, expired or cancelled", "cancel": "waiting"}
 EFFECTS = {
     "reset": "Each goes back to waiting in its old place, with its retries restored.",

@@ -26,7 +26,7 @@ def confirmed_key(
 
 def run_now_key(console: Console, schedule: str) -> Key:
     def run() -> str:
-        return f"Enqueued job #{console.ops.schedules.run(schedule).id} for schedule {schedule}."
+        return f"Schedule {schedule} runs now, as job #{console.ops.schedules.run(schedule).id}."
 
     subject = [span("This enqueues one run of "), span(schedule, "strong"), span(".")]
     effect = "If an occurrence is overdue, this is its run: it will not come again."
@@ -37,17 +37,22 @@ def run_occurrence_key(console: Console, run: Run) -> Key:
     """Returns the key that runs a past occurrence. Of several that were missed in a row, it takes the last."""
     occurrence = run.last_occurrence or run.occurrence
     when = f"{console.vitals.instant(occurrence)} {console.vitals.zone_name}"
+    if run.outcome == MISSED:
+        label, question, outcome = "make up", "Make up this run?", "is made up"
+    elif run.job_id:
+        label, question, outcome = "run again", "Run it again?", "runs again"
+    else:
+        label, question, outcome = "run now", "Run it now?", "runs now"
 
     def work() -> str:
         job = console.ops.schedules.run(run.schedule, occurrence=occurrence)
-        return f"Enqueued job #{job.id} for the run of {run.schedule} at {when}."
+        return f"{run.schedule} of {when} {outcome}, as job #{job.id}."
 
     subject = [span("This enqueues the run of "), span(run.schedule, "strong"), span(f" that was due at {when}.")]
     effect = "Its job sees that time as its occurrence."
     if run.job_id:
         effect += f" That occurrence has job #{run.job_id} already, which is {run.outcome}."
-    label = "make up" if run.outcome == MISSED else "run again" if run.job_id else "run now"
-    return confirmed_key(console, "!", label, work, "Run this occurrence?", subject, effect)
+    return confirmed_key(console, "!", label, work, question, subject, effect)
 
 
 def make_up_key(console: Console, schedule: str) -> Key:
@@ -67,7 +72,7 @@ def cancel_batch_key(console: Console, id: int) -> Key:
     """Returns the key that reads how a batch stands, and asks whether to cancel it."""
 
     def cancel() -> str:
-        return f"Batch {id} is {console.ops.batches.cancel(id).state}."
+        return f"{console.ops.batches.cancel(id).state.title()} batch {id}."
 
     def ask(batch: Batch) -> None:
         subject = [span(batch_label(batch), "strong"), span(f": {batch_progress(batch)}.")]
@@ -89,26 +94,26 @@ def worker_actions(console: Console, worker: WorkerInfo) -> list[Key]:
 
 def replace_key(console: Console, worker: WorkerInfo) -> Key:
     def replace() -> str:
-        return f"Worker {console.ops.workers.replace(worker.id).label} is being replaced."
+        return f"Replacing worker {console.ops.workers.replace(worker.id).label}."
 
     subject = [span(worker.label, "strong"), span(f" is {worker.state}, and holds {counted(worker.busy, 'job')}.")]
     fate = "kills this one at once" if worker.state == "stalled" else "kills this one once the jobs that can have ended"
     effect = f"Its supervisor starts a fresh worker, and {fate}. The jobs that it still holds are then recovered."
-    if not worker.slot:
-        effect = "It has no supervisor, so nothing can do that from here. You will be told what to run."
-    key = confirmed_key(console, "D", "replace", replace, "Replace this worker?", subject, effect)
-    return key._replace(in_bar=bool(worker.slot))
+    if worker.slot:
+        return confirmed_key(console, "D", "replace", replace, "Replace this worker?", subject, effect)
+    # There is nothing to confirm: the call is refused, and says what to run by hand.
+    return Key("D", "replace", partial(console.perform, replace), writes=True, in_bar=False)
 
 
 def drain_key(console: Console, worker: WorkerInfo) -> Key:
     if worker.alive:
-        word, outcome = "drain", "will finish its jobs and exit"
+        word, outcome = "drain", "Draining worker {}: it finishes its jobs, and exits."
         effect = f"It takes no more jobs, finishes the {worker.busy:,} that it has, and exits."
     else:
-        word, outcome, effect = "clear", "is cleared away", "This removes it from the list. No process is touched."
+        word, outcome, effect = "clear", "Cleared worker {}.", "This removes it from the list. No process is touched."
 
     def drain() -> str:
-        return f"Worker {console.ops.workers.drain(worker.id).label} {outcome}."
+        return outcome.format(console.ops.workers.drain(worker.id).label)
 
     subject = [span(worker.label, "strong"), span(f" is {worker.state.replace('_', ' ')}.")]
     return confirmed_key(console, "d", word, drain, f"{word.title()} this worker?", subject, effect)

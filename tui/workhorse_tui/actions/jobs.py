@@ -91,8 +91,8 @@ class _OneJob:
                 "warning",
             )
         keys = [
-            self._key("y", "reset and run again", partial(self._jobs.reset, force=True), "is waiting again"),
-            self._key("f", "mark failed instead", self._jobs.fail, "is marked failed"),
+            self._key("y", "reset and run again", partial(self._jobs.reset, force=True), "Reset job #{}."),
+            self._key("f", "mark failed instead", self._jobs.fail, "Marked job #{} failed."),
         ]
         self._console.dialog = Dialog(f"Reset job #{job.id}?", [*body, [], [risk]], keys, "warning")
 
@@ -101,14 +101,14 @@ class _OneJob:
         effect = span("It goes back to waiting in its old place, with its retries restored.", "muted")
         if job.phase == SUCCEEDED:
             effect = span("It has succeeded already, and will run once more.", "warning")
-        self._ask("retry", effect, self._jobs.reset, "is waiting again")
+        self._ask("retry", effect, self._jobs.reset, "Retried job #{}.")
 
     def ask_to_cancel(self) -> None:
         if self._job.phase == STARTED:
             effect = "Its worker asks it to stop. It keeps its queue until it does; to free that now, reset it."
-            self._ask("cancel", span(effect, "muted"), self._jobs.cancel, "was asked to stop")
+            self._ask("cancel", span(effect, "muted"), self._jobs.cancel, "Cancelling job #{}: it was asked to stop.")
         else:
-            self._ask("cancel", span(EFFECTS["cancel"], "muted"), self._jobs.cancel, "is cancelled")
+            self._ask("cancel", span(EFFECTS["cancel"], "muted"), self._jobs.cancel, "Cancelled job #{}.")
 
     def _ask(self, word: str, effect: Span, act: Callable[[Job], object], outcome: str) -> None:
         job = self._job
@@ -120,7 +120,7 @@ class _OneJob:
     def _key(self, name: str, label: str, act: Callable[[Job], object], outcome: str) -> Key:
         def work() -> str:
             act(self._job)
-            return f"Job #{self._job.id} {outcome}."
+            return outcome.format(self._job.id)
 
         def confirm() -> None:
             self._unmark()

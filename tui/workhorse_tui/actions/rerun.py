@@ -63,8 +63,8 @@ class _Editor:
             [],
             [span(f"{fate} A new job is enqueued, and the two name each other.", "muted")],
         ]
-        keys = [Key("y", "run it again", partial(self._rerun, changes, options))]
-        self._console.dialog = Dialog(f"Rerun job #{job.id}?", body, keys, on_dismiss=self._reopen)
+        keys = [Key("y", "edit and run it", partial(self._rerun, changes, options))]
+        self._console.dialog = Dialog(f"Edit job #{job.id}?", body, keys, on_dismiss=self._reopen)
 
     def _reopen(self) -> None:
         self._console.prompt = self.form
@@ -79,4 +79,6 @@ class _Editor:
             console.report(error, "critical")
 
         rerun = partial(console.ops.jobs.rerun, job, changes, **options)
-        console.in_background(rerun, lambda new: console.report(f"Job #{job.id} runs again as #{new.id}."), refused)
+        console.in_background(
+            rerun, lambda new: console.report(f"Edited job #{job.id}: it runs as #{new.id}."), refused
+        )

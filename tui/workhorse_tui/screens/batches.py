@@ -29,18 +29,18 @@ def batch_keys(console: Console, batch: Batch) -> list[Key]:
         return []
     failed = JobFilter(states=(FAILED, EXPIRED), batch=batch.id)
     mending = [
-        matching_key(console, "r", "retry", "reset", failed),
-        matching_key(console, "x", "skip failed", "cancel", failed)._replace(alias=None),
+        matching_key(console, "r", "retry failed", "reset", failed),
+        matching_key(console, "x", "cancel failed", "cancel", failed)._replace(alias=None),
     ]
     return [*(mending if batch.failed else []), cancel_batch_key(console, batch.id)]
 
 
 def _meter(batch: Batch) -> Line:
-    return cells.meter(batch.ended - batch.failed, batch.total, 10, _METER_ROLES.get(batch.state, "muted"))
+    return cells.meter(batch.succeeded, batch.total, 10, _METER_ROLES.get(batch.state, "muted"))
 
 
-def _ended(batch: Batch) -> Line:
-    return [span(f"{batch.ended:,}"), span(f"/{batch.total:,}", "muted")]
+def _succeeded(batch: Batch) -> Line:
+    return [span(f"{batch.succeeded:,}"), span(f"/{batch.total:,}", "muted")]
 
 
 class Batches(PagedView[Batch]):
@@ -52,10 +52,10 @@ class Batches(PagedView[Batch]):
             Column("ID", lambda batch: cells.text(batch.id, "muted"), right=True, order=lambda batch: batch.id),
             Column("BATCH", lambda batch: cells.text(batch.description), elastic=True),
             Column("STATE", lambda batch: cells.state(batch.state), order=lambda batch: batch.state),
-            Column("", _meter),
-            Column("ENDED", _ended, right=True, order=lambda batch: batch.total),
+            Column("", _meter, from_width=90),
+            Column("SUCCEEDED", _succeeded, right=True, order=lambda batch: batch.total),
             Column("FAILED", lambda one: cells.count(one.failed, "critical"), right=True, order=lambda one: one.failed),
-            Column("CANCELLED", lambda batch: cells.count(batch.cancelled), right=True, from_width=110),
+            Column("CANCELLED", lambda batch: cells.count(batch.cancelled), right=True),
             Column(
                 "AGE", lambda batch: self.vitals.age(batch.created_at, feed=self.window), right=True, from_width=100
             ),

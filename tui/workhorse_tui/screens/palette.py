@@ -10,7 +10,7 @@ from workhorse.model.records import Queue, Schedule
 from workhorse_tui.actions.pausing import name_pause_key
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key, hint
-from workhorse_tui.lines import Line, blank, span, spread, tinted
+from workhorse_tui.lines import Line, blank, cut, span, spread, tinted
 from workhorse_tui.refresh import Feed
 from workhorse_tui.screens.batches import batch_keys
 from workhorse_tui.screens.queues import queue_keys
@@ -22,6 +22,21 @@ from workhorse_tui.widgets.prompt import Field, Prompt
 _MOST_SHOWN = 8
 _MOST_READ = 20
 _MOST_WORDS = 4
+_LONGEST_SUMMARY = 56
+_OPPOSITES = {"pause": "resume", "retry": "cancel", "raise": "lower"}
+_OPPOSITES |= {other: verb for verb, other in _OPPOSITES.items()}
+
+
+def _act_of(key: Key) -> str:
+    """Returns what a choice does, without what it does it to."""
+    return key.label.rpartition(": ")[2].lower()
+
+
+def _does_the_opposite(key: Key, words: Sequence[str]) -> bool:
+    """Tells whether the words ask for the opposite, and only match a name or a summary, as "pause" does "paused"."""
+    verb = _act_of(key).partition(" ")[0]
+    own, other = (any(one.startswith(word) for word in words) for one in (verb, _OPPOSITES.get(verb, "")))
+    return key.writes and other and not own
 
 
 class Palette(Prompt):
@@ -83,20 +98,21 @@ class Palette(Prompt):
             yield from self._about("worker", worker.label, "Workers", worker.id, worker_keys(console, worker))
         for problem in console.vitals.problems[:_MOST_READ]:
             for key in cure(console, problem):
-                yield key._replace(name="", label=f"{key.label}: {problem.summary}")
+                yield key._replace(name="", label=f"{cut(problem.summary, _LONGEST_SUMMARY)}: {key.label}")
 
     def _choices(self) -> list[Key]:
         words, may_write = self.field.text.lower().split(), not self._console.session.read_only
 
-        def distance(key: Key) -> tuple[bool, int, int]:
+        def distance(key: Key) -> tuple[bool, int, int, int]:
             """Ranks whole words first and then their beginnings, so that "mail" comes before "mailing"."""
             own = key.label.lower().replace(":", " ").split()
             within = sum(not any(one.startswith(word) for one in own) for word in words)
-            return own != words, within, len({*words} - {*own})
+            unsaid = {*_act_of(key).split()} - {*words} if key.writes else ()
+            return own != words, within, len({*words} - {*own}), len(unsaid)
 
         every = [*self._present, *(self._found.value or ()), *self._at_hand()]
         fitting = [key for key in every if all(word in key.label.lower() for word in words)]
-        allowed = [key for key in fitting if may_write or not key.writes]
+        allowed = [key for key in fitting if (may_write or not key.writes) and not _does_the_opposite(key, words)]
         return sorted(allowed, key=distance)
 
     def _run(self, text: str) -> None:
