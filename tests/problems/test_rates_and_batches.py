@@ -108,7 +108,7 @@ def test_the_commands_for_batches(app, operator, work, capsys, monkeypatch):
 
     id = failing_batch(app, work)
     app.worker().drain()
-    assert printed("batches").splitlines()[1].split()[:4] == [str(id), "held", "3/3", "2"]
+    assert printed("batches").splitlines()[1].split()[:4] == [str(id), "held", "1/3", "2"]
     assert "1 of 3 succeeded, 2 failed" in printed("batches", "show", id)
     assert [json.loads(printed("batches", "show", id, "--json"))] == json.loads(printed("batches", "--json"))
     assert f"batch        {id}" in printed("jobs", "show", app.jobs.list(batch=id)[0].id)

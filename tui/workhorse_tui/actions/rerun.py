@@ -80,5 +80,5 @@ class _Editor:
 
         rerun = partial(console.ops.jobs.rerun, job, changes, **options)
         console.in_background(
-            rerun, lambda new: console.report(f"Edited job #{job.id}: it runs as #{new.id}."), refused
+            rerun, lambda new: console.report(f"Edited job #{job.id}; it runs as #{new.id}"), refused
         )
