@@ -12,7 +12,7 @@ PACKAGE_mysql := mysql-server-core
 PACKAGE_mariadb := mariadb-server
 PACKAGE_postgres := postgresql
 
-.PHONY: demo test test-newest test-versions lint calm chaos screenshots
+.PHONY: demo test test-newest test-versions lint calm chaos silence screenshots
 .PHONY: peers bench bench-ordinary bench-scale bench-features bench-limits bench-django
 
 demo: $(VENV)/installed
@@ -46,7 +46,7 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-calm chaos: $(VENV)/installed
+calm chaos silence: $(VENV)/installed
 	$(BIN)/python -m tests.chaos $@ $(ARGS)
 
 # Without npm, the benchmark says that it skips Graphile Worker.

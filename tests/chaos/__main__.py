@@ -1,4 +1,4 @@
-"""`make chaos` and `make calm`, or `python -m tests.chaos calm --db postgres --seed 7`."""
+"""`make chaos`, `make calm` and `make silence`, or `python -m tests.chaos calm --db postgres --seed 7`."""
 
 import argparse
 import logging
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tests.chaos import checker
 from tests.chaos.run import SERVERS, calm, chaos
+from tests.chaos.silence import WAYS, silence
 
 _SHOWN = 5
 
@@ -22,6 +23,8 @@ def main():
     add_run(runs, "calm", "Run real workers with no fault.", jobs=20_000)
     stormy = add_run(runs, "chaos", "Run real workers under random faults.", jobs=100_000)
     stormy.add_argument("--faults", type=at_least(0), default=200, help="default: %(default)s")
+    silent = add_run(runs, "silence", "Stop the work in one way at a time, and expect to be told.")
+    silent.add_argument("--way", action="append", choices=WAYS, help="may be repeated (default: all)")
     options = parser.parse_args()
     databases = options.db or list(SERVERS)
     for database in databases:
@@ -29,15 +32,17 @@ def main():
             parser.error(f"cannot run on {database}: {reason}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the workers are ended too.
     logging.getLogger("workhorse").setLevel(logging.ERROR)  # This process meets the outages too.
-    passed = [passes(database, seed, options) for seed in options.seed or [1] for database in databases]
+    run = is_told if options.run == "silence" else passes
+    passed = [run(database, seed, options) for seed in options.seed or [1] for database in databases]
     return 0 if all(passed) else 1
 
 
-def add_run(runs, name, description, *, jobs):
+def add_run(runs, name, description, *, jobs=None):
     parser = runs.add_parser(name, help=description, description=description)
     parser.add_argument("--db", action="append", choices=SERVERS, help="may be repeated (default: all)")
     parser.add_argument("--seed", action="append", type=int, help="may be repeated (default: 1)")
-    parser.add_argument("--jobs", type=at_least(1), default=jobs, help="default: %(default)s")
+    if jobs:
+        parser.add_argument("--jobs", type=at_least(1), default=jobs, help="default: %(default)s")
     return parser
 
 
@@ -48,6 +53,20 @@ def at_least(lowest):
         return int(text)
 
     return number
+
+
+def is_told(database, seed, options):
+    folder, began = Path(tempfile.mkdtemp(prefix="workhorse-silence-")), time.monotonic()
+    print(f"{database}, seed {seed}: running in {folder}", flush=True)
+    try:
+        for way, outcome in silence(database, folder, seed=seed, ways=options.way or WAYS):
+            print(f"  {way}: {outcome}", flush=True)
+    except AssertionError as error:
+        print(f"  {error}\n  FAILED, and its logs are kept", flush=True)
+        return False
+    print(f"  passed ({time.monotonic() - began:.0f} s)", flush=True)
+    shutil.rmtree(folder)
+    return True
 
 
 def passes(database, seed, options):

@@ -27,10 +27,10 @@ def test_a_stalled_then_dead_worker_and_the_queue_that_its_job_blocks(app, opera
     charge = noop_job(app, "charge").options(queue="billing")
     job, behind = wait_for_state(app, charge.enqueue(), "started"), charge.enqueue()
     worker.send_signal(signal.SIGSTOP)
-    operator.is_left_with("stuck", "unserved")
+    operator.is_left_with("stuck")
     stuck = app.problems()[0]
     assert (stuck.job.id, stuck.queue, stuck.count) == (job.id, "billing", 1)
-    assert "may still be running" in stuck.cause
+    assert "may still be running" in stuck.cause and stuck.details == ("no worker is running; 1 due",)
     assert f"process {job.owner}" in stuck.remedy
 
     worker.send_signal(signal.SIGCONT)
@@ -38,9 +38,10 @@ def test_a_stalled_then_dead_worker_and_the_queue_that_its_job_blocks(app, opera
 
     worker.kill()
     wait_until(lambda: app.workers.list()[0].state == "dead")
-    operator.is_left_with("stuck", "unserved")
+    operator.is_left_with("stuck")
     assert "counts as a failed attempt" in operator.finds("stuck").remedy
     operator.applies(operator.finds("stuck"), "jobs reset")
+    assert operator.finds("worker_dead").severity == "critical"
     operator.applies(operator.finds("worker_dead"), "workers drain")
     with app.worker():
         wait_for_state(app, behind, "succeeded")

@@ -21,7 +21,7 @@ def note_start(conn: Connection, shortest: float) -> None:
     conn.execute(conn.sql.insert_if_absent(meta), {"name": _LAST_WORKER, "amount": 0})
     conn.execute(select(meta.c.amount).where(meta.c.name == _LAST_WORKER).with_for_update())
     now = rows.now(conn)
-    if (since := _no_worker_since(conn)) and now - since > shortest * SECOND:
+    if (since := no_worker_since(conn)) and now - since > shortest * SECOND:
         add(conn, since, now)
     note_worker(conn)
 
@@ -30,7 +30,7 @@ def note_worker(conn: Connection) -> None:
     conn.execute(update(meta).where(meta.c.name == _LAST_WORKER).values(amount=conn.sql.now))
 
 
-def _no_worker_since(conn: Connection) -> int | None:
+def no_worker_since(conn: Connection) -> int | None:
     if any(worker.alive for worker in worker_rows.listing(conn)):
         return None
     noted = conn.scalar(select(meta.c.amount).where(meta.c.name == _LAST_WORKER))
@@ -50,7 +50,7 @@ def ended_between(conn: Connection, start: int, end: int) -> list[Outage]:
 
 
 def between(conn: Connection, start: int, end: int) -> list[Outage]:
-    found, since = ended_between(conn, start, end), _no_worker_since(conn)
+    found, since = ended_between(conn, start, end), no_worker_since(conn)
     is_shown = since is not None and since <= end and start <= rows.now(conn)
     return [*found, Outage(from_micros(since), None)] if since and is_shown else found
 

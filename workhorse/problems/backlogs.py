@@ -14,7 +14,7 @@ from workhorse.problems.diagnosis import describe_queues, trend_of
 from workhorse.problems.kinds import Problem
 from workhorse.problems.queues import DEPTH_CAP, count_due
 from workhorse.problems.remedies import command, some
-from workhorse.problems.trends import SHRINKS_FROM, longest_waits
+from workhorse.problems.trends import SHRINKS_FROM
 from workhorse.problems.view import SystemView
 
 _POOL = "the pool"
@@ -49,7 +49,7 @@ def _overdue(view: SystemView) -> Iterator[_Backlog]:
     def overdue_by(queue: str | None, since: datetime) -> float:
         return (view.now - since).total_seconds() / view.max_wait(queue)
 
-    waits = {queue: from_micros(at) for queue, at in longest_waits(view.conn).items()}
+    waits = {queue: from_micros(at) for queue, at in view.longest_waits.items()}
     if view.paused_names:  # The oldest job with no queue may have a paused name, and then it is meant to wait.
         waits.pop(None, None)
     # One deep queue can fill that whole sample. So the queues of the running jobs are looked at too, which includes

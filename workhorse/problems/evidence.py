@@ -85,6 +85,9 @@ class Evidence:
         remedy, keys = f"{see} Give it up with {command('jobs fail {}', job.id)}", "`s` stack; `r` reset or fail"
         if (worker := self.view.holder_of(job)) and worker.slot:
             replace = command("workers replace {}", worker.id)
+            if job.id not in worker.overrunning:
+                stop = f"{see} Stop it with {command('jobs cancel {}', job.id)}, which ends its thread too."
+                remedy = f"{stop} Or give it up at once with {command('jobs fail {}', job.id)}"
             return f"{remedy}, or end it for certain with {replace}.", f"{keys}; `D` replace its worker."
         return f"{remedy}. A thread ends for certain only with its process, {job.owner}.", f"{keys}."
 

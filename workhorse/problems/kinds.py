@@ -10,16 +10,21 @@ from workhorse.model.records import Job
 
 Severity = Literal["critical", "warning", "notice"]
 
-# Each kind with its severity, worst first.
+# Each kind with its severity, worst first. A stalled or dead worker turns critical if work waits for it.
 SEVERITIES: dict[str, Severity] = {
     "unreachable": "critical",
+    "disk_full": "critical",
+    "read_only": "critical",
+    "no_connections": "critical",
     "stuck": "critical",
     "write_lock": "critical",
+    "deadlock": "critical",
     "blocked": "critical",
     "held": "critical",
     "not_polling": "critical",
     "boot_failed": "critical",
     "unserved": "critical",
+    "standstill": "critical",
     "schedule_failing": "critical",
     "schedule_hung": "critical",
     "schedule_late": "critical",
@@ -33,6 +38,7 @@ SEVERITIES: dict[str, Severity] = {
     "backlog": "warning",
     "batch_held": "warning",
     "crash": "warning",
+    "retrying": "warning",
     "failures": "warning",
     "expiries": "warning",
     "worker_stalled": "warning",
@@ -84,4 +90,4 @@ class Problem(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def rank(self) -> int:
-        return list(SEVERITIES).index(self.kind)
+        return list(SEVERITIES).index(self.kind if self.severity == SEVERITIES[self.kind] else "unserved")

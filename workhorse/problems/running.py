@@ -1,19 +1,24 @@
 """Problems with jobs that run. A job is the subject of one problem at most: the first that applies, in `find`."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+import psutil
+
+from workhorse.db.dialects import lock_waits
 from workhorse.limits.throttling import Throttles
 from workhorse.model.records import Job
 from workhorse.model.text import counted
 from workhorse.model.times import brief
+from workhorse.problems import standstills
 from workhorse.problems.diagnosis import UNKNOWN_JOB_MAY_TAKE, blocked_for
 from workhorse.problems.evidence import Evidence
 from workhorse.problems.kinds import Problem
 from workhorse.problems.queues import count_due
 from workhorse.problems.remedies import command, some
-from workhorse.problems.view import SystemView
+from workhorse.problems.view import LOCK_IS_LONG_AFTER, SystemView
 from workhorse.runners.command import GRACE
 from workhorse.schedules.declaration import COMMAND_PREFIX
 
@@ -25,15 +30,12 @@ _NO_RUN_IS_LONG_BEFORE = 300.0
 _TIME_TO_STOP = 1.0  # After its timeout. A job that stops by then is an ordinary failure.
 _MOST_BLOCKED = 50
 
-# A lock is reported after so many seconds, or after `max_wait` if that is less. It must be well below 50, when MySQL
-# ends a lock wait with an error.
-_LOCK_IS_LONG_AFTER = 15.0
-
 
 def find(view: SystemView) -> Iterator[Problem]:
     evidence = Evidence(view)
     view.usual(job.name for job in view.held)  # One read serves all the questions below.
-    for finder in (_stuck, _write_lock, _blocked, _abandoned, _overdue, _long, _lock_waits):
+    finders = (_stuck, _write_lock, standstills.deadlock, _blocked, _abandoned, _overdue, standstills.hung_pool)
+    for finder in (*finders, _long, _lock_waits):
         yield from finder(evidence)
 
 
@@ -182,30 +184,43 @@ def _runs_long(evidence: Evidence, schedule: str | None, name: str, jobs: Sequen
 
 
 def _patience(evidence: Evidence, job: Job) -> float:
-    return min(_LOCK_IS_LONG_AFTER, evidence.view.max_wait(job.queue))
+    return evidence.view.patience(LOCK_IS_LONG_AFTER, job.queue)
 
 
 def _write_lock(evidence: Evidence) -> Iterator[Problem]:
     view = evidence.view
-    for job in (job for job in evidence.unexplained() if job.id in view.stacks):
-        if not view.stacks[job.id].holds_write_lock:
-            continue
-        # No heartbeat can be written meanwhile, so the last one tells since when.
-        last_write = max((worker.heartbeat_at for worker in view.workers), default=view.now)
-        held_for = min((view.now - last_write).total_seconds(), view.age(job))
-        if held_for > _patience(evidence, job):
-            kill = f"If it hangs, kill process {job.owner}. Let the job commit before slow work."
+    if not (view.conn.sql.single_writer and any(worker.alive for worker in view.workers)):
+        return
+    # No heartbeat can be written while the lock is held, so the last one tells since when.
+    held_for = (view.now - max(worker.heartbeat_at for worker in view.workers)).total_seconds()
+    cause = "Until its transaction ends, no job can start, end or be enqueued, and no command can change anything."
+    holders = (job for job in evidence.unexplained() if job.id in view.stacks and view.stacks[job.id].holds_write_lock)
+    if job := next(holders, None):
+        if (held_for := min(held_for, view.age(job))) > _patience(evidence, job):
+            worker, later = view.holder_of(job), "To prevent this, give the job a timeout."
+            if worker and worker.slot:
+                end, keys = f"end it with {command('workers replace {}', worker.id)}", "`D` replaces its worker"
+            else:
+                end = keys = f"kill process {job.owner}, and start that worker again"
+            again = f"If it has retries and would hang again, then run {command('jobs cancel {}', job.id)}."
             yield evidence.about(
                 view.held,
                 job,
                 "write_lock",
                 job.name,
                 f"#{job.id} {job.name} has held SQLite's write lock for {brief(held_for)}",
-                "Until its transaction ends, no job can start, end or be enqueued, and no command can change anything.",
-                kill,
-                console_remedy=f"`s` stack. {kill}",
+                cause,
+                f"If it hangs, {end}. {again} {later}",
+                console_remedy=f"`s` stack. If it hangs, {keys}. {later}",
                 details=evidence.whereabouts(job),
             )
+    elif held_for > max(view.patience(LOCK_IS_LONG_AFTER), *(worker.dead_after for worker in view.workers)):
+        with contextlib.suppress(OSError, psutil.Error):  # Not every system tells who holds a lock.
+            if pid := lock_waits.writing_process(view.conn.sql):
+                summary = f"process {pid} ({psutil.Process(pid).name()}) has held SQLite's write lock"
+                remedy = f"Have it commit or roll back. If it hangs, end it with `kill -9 {pid}`."
+                evidence.explain(view.held)
+                yield Problem.of("write_lock", f"process {pid}", f"{summary} for {brief(held_for)}", cause, remedy)
 
 
 def _abandoned(evidence: Evidence) -> Iterator[Problem]:

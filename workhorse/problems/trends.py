@@ -35,6 +35,8 @@ class JobTimes(NamedTuple):
     perform_at: int
     locked_at: int | None
     finished_at: int | None
+    name: str
+    attempt: int
 
 
 def _latest(sql: Dialect, phase: str, has_queue: bool) -> Any:
@@ -83,7 +85,7 @@ class Meter:
 
     def __init__(self, conn: Connection, now: datetime) -> None:
         self._now = to_micros(now)
-        self._latest = cache(partial(latest, conn))
+        self.latest = cache(partial(latest, conn))
 
     def rates(self, queue: str | None, window: float, changed_at: datetime | None) -> Rates:
         """Returns the rates of the last `window` seconds, in one queue or with None in all.
@@ -130,9 +132,9 @@ class Meter:
         return count * SECOND / max(self._now - since, SECOND / 10)
 
     def _sample(self, phase: str, queue: str | None, start: int) -> _Sample:
-        found = self._latest(phase)
+        found = self.latest(phase)
         if queue not in (None, NO_QUEUE) and len(found) == SAMPLE and not _covers(found, queue, start):
-            found = self._latest(phase, queue)
+            found = self.latest(phase, queue)
         own = [one for one in found if queue in (None, one.queue or NO_QUEUE)]
         if len(found) < SAMPLE or not own:
             return _Sample(own, 0, 0)

@@ -18,7 +18,7 @@ from workhorse.model.queues import QueueSettings, Served
 from workhorse.model.records import Job, Override, Pause, QueueStatus, Schedule, WorkerInfo
 from workhorse.model.states import HELD
 from workhorse.model.times import brief, from_micros
-from workhorse.problems.trends import Meter
+from workhorse.problems.trends import Meter, longest_waits
 from workhorse.schedules import schedule_rows
 from workhorse.schedules.declaration import COMMAND_PREFIX
 from workhorse.stacks import mailboxes as stacks
@@ -27,6 +27,8 @@ from workhorse.tables import rows
 
 DEFAULT_MAX_WAIT = 15 * 60.0
 MOST_HELD_BATCHES = 10
+# A lock is reported after so many seconds. That must be well below 50, when MySQL ends a lock wait with an error.
+LOCK_IS_LONG_AFTER = 15.0
 _QUICK = 0.25  # Seconds
 _MOST_HELD = 5_000
 _POOL_IS_FULL_FROM = 0.9
@@ -56,6 +58,10 @@ class SystemView:
     def stacks(self) -> dict[int, Stack]:
         """By job id, for those that have run long enough for their worker to write one."""
         return stacks.latest(self.conn, [job for job in self.held if self.age(job) > _QUICK])
+
+    @cached_property
+    def longest_waits(self) -> dict[str | None, int]:
+        return longest_waits(self.conn)
 
     @cached_property
     def schedules(self) -> list[Schedule]:
@@ -112,20 +118,22 @@ class SystemView:
         defaults = (wait for served, wait in self._default_waits if served.includes(queue))
         return declared or min(defaults, default=DEFAULT_MAX_WAIT)
 
+    def patience(self, seconds: float, queue: str | None = None) -> float:
+        """Returns how long a condition must last to be a problem: so many seconds, or `max_wait` if that is less."""
+        return min(seconds, self.max_wait(queue))
+
     @cached_property
     def _default_waits(self) -> set[tuple[Served, float]]:
         return {(worker.queues, worker.max_wait) for worker in self.workers if worker.alive and worker.max_wait}
 
     def slots(self, queue: str | None) -> tuple[int, int]:
-        """Returns how many slots are busy and how many there are, among the workers that serve a queue.
+        """Returns how many slots are busy and how many there are, among the workers that serve a queue."""
+        serving = self.serving(queue)
+        return sum(one.busy for one in serving), sum(max(self.usable_slots(one), one.busy) for one in serving)
 
-        A slot that is kept for a command is of no use to other jobs, and does not count.
-        """
-        busy = size = 0
-        for worker in self.serving(queue):
-            kept = sum(name.startswith(COMMAND_PREFIX) for name in worker.job_names)
-            busy, size = busy + worker.busy, size + max(worker.pool_size - kept, worker.busy, 1)
-        return busy, size
+    def usable_slots(self, worker: WorkerInfo) -> int:
+        """A slot that is kept for a command is of no use to other jobs, and does not count."""
+        return max(worker.pool_size - sum(name.startswith(COMMAND_PREFIX) for name in worker.job_names), 1)
 
     def is_pool_full(self, queue: str | None) -> bool:
         busy, size = self.slots(queue)

@@ -8,7 +8,7 @@ from workhorse.model.text import counted
 from workhorse.model.times import brief
 from workhorse.problems.kinds import Problem
 from workhorse.problems.remedies import command
-from workhorse.problems.view import SystemView
+from workhorse.problems.view import LOCK_IS_LONG_AFTER, SystemView
 
 
 def find(view: SystemView) -> Iterator[Problem]:
@@ -51,8 +51,20 @@ def _problems_of(worker: WorkerInfo, view: SystemView) -> Iterator[Problem]:
             keys = f"Start a worker on {worker.host}; or `d` dismisses this."
             summary = f"worker {worker.label} is dead, {silent}"
             yield about("worker_dead", worker.id, summary, cause, remedy, console_remedy=keys)
-    elif (worker.heartbeat_at - polled_at).total_seconds() > 2 * worker.polling_interval + worker.dead_after:
+    elif _has_stopped_polling(worker, view):
         summary = f"worker {worker.label} lives, but has not looked for jobs for {brief(view.now - polled_at)}"
-        cause = worker.error or "It is waiting for the database."
+        is_beating = (view.now - worker.heartbeat_at).total_seconds() <= worker.dead_after
+        cause = worker.error or (
+            "It is waiting for the database." if is_beating else "It cannot write to the database."
+        )
         remedy = "See its log, and look for a long transaction or a lock on the workhorse tables."
         yield about("not_polling", worker.id, summary, cause, remedy, since=polled_at)
+
+
+def _has_stopped_polling(worker: WorkerInfo, view: SystemView) -> bool:
+    allowed = 2 * worker.polling_interval + worker.dead_after
+    if (worker.heartbeat_at - (worker.polled_at or worker.started_at)).total_seconds() > allowed:
+        return True
+    # On SQLite a worker that cannot write still shows life by a file, while its row grows old. The likeliest reason is
+    # a held write lock, so that problem gets the time to appear first.
+    return (view.now - worker.heartbeat_at).total_seconds() > max(allowed, view.patience(LOCK_IS_LONG_AFTER)) + 1

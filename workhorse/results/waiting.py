@@ -121,6 +121,11 @@ async def wait_async(store: Store, one: Wait) -> str | None:
     return one.result()
 
 
+def awaited_by(attempt: Attempt) -> list[int]:
+    """Returns the ids of the jobs that this attempt is waiting for."""
+    return sorted({one.id for one in _watchers.all() if one.within is attempt})
+
+
 class _Watchers(forks.ForkAware):
     """The waits of this process. A database has an entry for as long as it has a thread."""
 
@@ -144,6 +149,10 @@ class _Watchers(forks.ForkAware):
         finally:
             with self._changing:
                 waits.discard(one)
+
+    def all(self) -> list[Wait]:
+        with self._changing:
+            return [one for waits in self._waits.values() for one in waits]
 
     def _open_waits(self, store: Store) -> list[Wait]:
         with self._changing:

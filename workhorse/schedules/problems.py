@@ -2,22 +2,25 @@
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
+from itertools import pairwise
 from typing import Any
 
 import msgspec
 
 from workhorse.core import job_queries
+from workhorse.model.filters import JobFilter
 from workhorse.model.records import Job, Schedule, WorkerInfo
-from workhorse.model.states import EXPIRED, SUCCEEDED
+from workhorse.model.states import EXPIRED, FAILED, SUCCEEDED
 from workhorse.model.text import counted
 from workhorse.model.times import brief, clock
 from workhorse.problems.jobs import RECENT
 from workhorse.problems.kinds import Problem
-from workhorse.problems.remedies import command, declare_or_forget, paused
+from workhorse.problems.remedies import command, command_for, declare_or_forget, paused
 from workhorse.problems.view import SystemView
 from workhorse.schedules import catch_up, schedule_rows
 from workhorse.schedules.lateness import LATE_AFTER, Lateness
 
+_OFTEN = 3  # A schedule fails often if at least so many of its recent runs failed, and a quarter of them.
 _FORGET = command("schedules forget KEY")
 _DESERTED_AFTER = timedelta(microseconds=schedule_rows.RETIRE_AFTER)
 
@@ -49,7 +52,7 @@ def _problems_of(
     if schedule.pause:
         yield paused("schedule", schedule.key, schedule.key, schedule.pause, view.now)
         return
-    for problem in (_failing(schedule, last), _success_overdue(schedule, view), _expired(schedule, last, view)):
+    for problem in (_failing(schedule, last, view), _success_overdue(schedule, view), _expired(schedule, last, view)):
         if problem and view.running and not declarers:  # To run it now would enqueue a job that may wait for ever.
             remedy = f"No running worker has it. {declare_or_forget(schedule.key)}"
             problem = msgspec.structs.replace(problem, remedy=remedy, console_remedy="")
@@ -96,10 +99,10 @@ def _ahead(schedule: Schedule, view: SystemView) -> Problem:
     return _about(schedule, "schedule_ahead", what, cause, remedy, console_remedy=keys)
 
 
-def _failing(schedule: Schedule, last: Job | None) -> Problem | None:
+def _failing(schedule: Schedule, last: Job | None, view: SystemView) -> Problem | None:
     count, error = schedule.failures_in_a_row, last and last.error
     if not count or count < catch_up.failures_before_alert(schedule.declaration, schedule.next_at):
-        return None
+        return _failing_often(schedule, view)
     details = command("jobs show {}", last.id) if last else command("jobs list --schedule {}", schedule.key)
     what = ("failed" if count == 1 else f"failed {count:,} times in a row") + (f": {error}" if error else "")
     cause, remedy = error or "Its last runs failed.", f"See {details}, mend the cause, then {_run_now(schedule)}."
@@ -107,6 +110,25 @@ def _failing(schedule: Schedule, last: Job | None) -> Problem | None:
     return _about(
         schedule, "schedule_failing", what, cause, remedy, since=since, job=last, count=count, console_remedy=keys
     )
+
+
+def _failing_often(schedule: Schedule, view: SystemView) -> Problem | None:
+    """It has the key of failures in a row, so that a schedule which does both in turn alerts once."""
+    runs = [state for state in schedule.recent if state in (SUCCEEDED, FAILED)]
+    failed = [at for at, state in enumerate(runs) if state == FAILED]
+    if len(failed) < max(_OFTEN, schedule.declaration.alert_after or 0, len(runs) / 4):
+        return None
+    # It is over once the schedule has succeeded for more than twice as long as it did between any two failures.
+    longest_calm = max(later - earlier - 1 for earlier, later in pairwise(failed))
+    if len(runs) - 1 - failed[-1] > 2 * longest_calm:
+        return None
+    these = JobFilter(states=(FAILED,), schedule=schedule.key)
+    last = next(iter(job_queries.page(view.conn, these, 1, None)), None)
+    error, mend = last and last.error, "The problem ends once its runs succeed for a while."
+    what = f"failed {len(failed)} of its last {len(runs)} runs" + (f": {error}" if error else "")
+    remedy = f"See them with {command_for('list', these)}, and mend the cause. {mend}"
+    about = {"since": last and last.finished_at, "job": last, "count": len(failed)}
+    return _about(schedule, "schedule_failing", what, error or "Its runs often fail.", remedy, **about)
 
 
 def _success_overdue(schedule: Schedule, view: SystemView) -> Problem | None:

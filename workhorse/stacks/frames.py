@@ -20,6 +20,7 @@ from workhorse.core.attempt import leftovers, portal
 from workhorse.core.attempt.attempt import Attempt
 from workhorse.host import private_names
 from workhorse.model.text import storable, without_passwords
+from workhorse.results import waiting
 from workhorse.stacks.records import Frame, Sample
 
 CodeLine = tuple[str, int, str]  # A file, a line and a function.
@@ -114,11 +115,13 @@ def _of_greenlet(innermost: greenlet) -> list[FrameType]:
 
 def _described(places: list[CodeLine], attempt: Attempt) -> Sample:
     package = _package_of(attempt)
+    awaits = waiting.awaited_by(attempt) or ([] if any(place[0] == waiting.__file__ for place in places) else None)
     places = [place for place in places if not place[0].startswith(_ENGINE) or place[0] == _BUILT_IN_JOBS]
     own = [at for at, (file, _, _) in enumerate(places) if _is_own(file, package)]
     shown = range(own[0] if own else 0, len(places))
     kept = sorted({*shown[:_OUTERMOST], *own[-1:], *shown[-_INNERMOST:]})
-    return Sample(frames=list(_frames([places[at] for at in kept], package)), omitted=len(shown) - len(kept))
+    frames = list(_frames([places[at] for at in kept], package))
+    return Sample(frames=frames, omitted=len(shown) - len(kept), awaits=awaits)
 
 
 def _frames(places: list[CodeLine], package: str | None) -> Iterator[Frame]:

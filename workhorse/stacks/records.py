@@ -29,6 +29,8 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     omitted: int = 0  # So many frames are left out of the middle of a deep stack.
     processes: list[str] = []  # A command has these instead of frames, such as "pg_dump (pid 411, sleeping)".
     waits_for: int | str | None = None  # The job whose lock it waits for, or the server's session in words.
+    # The jobs whose end it waits for in `wait`. For a job in a child process they are unknown, and the list is empty.
+    awaits: list[int] | None = None
     holds_write_lock: bool = False  # SQLite's write lock, which shuts out every other writer.
     sessions: list[str] = []  # The ids that the server has given to its connections.
 

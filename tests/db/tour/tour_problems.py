@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from workhorse import JobFilter
 from workhorse.limits import budgets
 from workhorse.model.states import LATER, PARKED, SUCCEEDED
-from workhorse.problems import trends
+from workhorse.problems import retries, trends
 
 
 def look_for_decay(app, store):
@@ -17,4 +17,6 @@ def look_for_decay(app, store):
     for phase, queue in ((SUCCEEDED, None), (PARKED, "mail")):
         store.read(trends.latest, phase, queue)
     store.read(trends.longest_waits)
+    store.read(retries.retried, LATER)
+    store.read(retries.failed_attempts, [retries.Retried(1, "mail", None, LATER, 1, 1, 3, 0, 0)])
     store.read(budgets.next_starts, ["mail"])

@@ -18,6 +18,10 @@ from workhorse_tui.widgets.table import Table
 
 _SIGNS = {"critical": "■", "warning": "▲", "notice": "·"}
 _LABELS = {
+    "disk_full": "disk full",
+    "read_only": "read-only",
+    "no_connections": "no conn",
+    "standstill": "halted",
     "not_polling": "hung",
     "boot_failed": "no boot",
     "no_worker": "no worker",

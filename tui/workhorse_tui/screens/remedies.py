@@ -52,7 +52,7 @@ def _all_keys(console: Console, problem: Problem) -> list[Key]:
         keys.append(console.key_to("Batches", problem.batch))
     if problem.queue and problem.queue != NO_QUEUE:
         keys += limit_keys(console, problem.queue)
-    if problem.name and problem.kind in ("slowdown", "backlog"):
+    if problem.name and problem.kind in ("slowdown", "backlog", "retrying", "deadlock"):
         keys.append(console.key_to("Types", problem.name))
         keys.append(name_pause_key(console, {problem.name: False})._replace(label="pause job"))
     return keys

@@ -33,6 +33,24 @@ SELECT w.trx_mysql_thread_id, LEFT(w.trx_query, LOCATE('*/', w.trx_query) + 1),
 _MARIADB = _INNODB.format(waits="information_schema.innodb_lock_waits", transaction="trx_id")
 _MYSQL = _INNODB.format(waits="performance_schema.data_lock_waits", transaction="engine_transaction_id")
 
+_POSTGRES_TABLES = """
+SELECT h.pid, h.usename, h.application_name
+  FROM pg_locks l, unnest(pg_blocking_pids(l.pid)) AS blocking (pid), pg_stat_activity h
+ WHERE NOT l.granted AND h.pid = blocking.pid AND h.datname = current_database()
+   AND h.application_name NOT LIKE 'workhorse %'
+   AND l.relation IN (SELECT oid FROM pg_class WHERE starts_with(relname, 'workhorse_'))
+ ORDER BY h.wait_event_type IS NOT DISTINCT FROM 'Lock'
+"""
+_MYSQL_TABLES = """
+SELECT 1 FROM information_schema.processlist
+ WHERE db = DATABASE() AND state LIKE 'Waiting for % lock' AND LOCATE('workhorse_', info) > 0
+"""
+
+
+class TableHolder(NamedTuple):
+    who: str
+    how_to_end: str
+
 
 class LockWait(NamedTuple):
     """Each side has the server's id of its session, and the name that the session goes by."""
@@ -54,6 +72,16 @@ def find(conn: BareConnection, sql: Dialect) -> list[LockWait]:
     else:
         return []
     return [LockWait(*(str(value or "") for value in row)) for row in conn.execute(text(query))]
+
+
+def holder_of_tables(conn: BareConnection, sql: Dialect) -> TableHolder | None:
+    """Returns the session that has locked a whole table of ours on a server, if anybody is waiting for it just now."""
+    if isinstance(sql, MySQL) and conn.execute(text(_MYSQL_TABLES)).first():
+        return TableHolder("another session", "find it with SHOW PROCESSLIST, and KILL it")  # The server does not tell.
+    for pid, user, program in conn.execute(text(_POSTGRES_TABLES)) if isinstance(sql, Postgres) else ():
+        who = f"session {pid} of {user}" + (f" ({program})" if program else "")
+        return TableHolder(who, f"SELECT pg_terminate_backend({pid})")
+    return None
 
 
 def session_id(raw: Any, ours: BareConnection) -> str | None:
