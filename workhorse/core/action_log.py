@@ -33,7 +33,7 @@ def has(conn: Connection, id: int, actor: str) -> bool:
 def latest(conn: Connection, limit: int, before_id: int | None) -> list[Action]:
     query = select(actions).order_by(actions.c.id.desc()).limit(limit)
     found = conn.execute(query if before_id is None else query.where(actions.c.id < before_id))
-    return [Action(id, from_micros(at), *rest) for id, at, *rest in found]
+    return [rows.to_record(Action, row, at=from_micros(row.acted_at)) for row in found]
 
 
 def prune(conn: Connection, age: float) -> int:

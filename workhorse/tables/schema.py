@@ -113,6 +113,7 @@ jobs = _table(
     Column("batch_id", BigInteger),
     Column("member_status", SmallInteger),  # Only a batch's members have one, and so not its `then`.
     Column("runs_beside", SmallInteger),  # If set, `waits_for` is there only for version 0.2; see keys/unique_keys.py.
+    Column("parent_id", BigInteger),  # The job that enqueued it.
     sqlite_autoincrement=True,
 )
 
@@ -137,6 +138,7 @@ by_slot = _job_index("by_slot", "slot_queue slot", jobs.c.slot_queue.is_not(None
 by_deadline = _job_index("by_deadline", "deadline", jobs.c.deadline.is_not(None))
 by_run = _job_index("by_run", "run_status schedule", jobs.c.run_status.is_not(None))
 by_member = _job_index("by_member", "member_status batch_id id", jobs.c.member_status.is_not(None))
+by_parent = _job_index("by_parent", "parent_id id", jobs.c.parent_id.is_not(None))
 
 # Apart from jobs, since a write to its row would fail a job's own transaction under snapshot isolation.
 attempts = _table(
@@ -371,6 +373,17 @@ actions = _table(
     _required("action", Name),
     _required("target", Summary),
     Column("detail", Summary),
+    Column("undone_by", BigInteger),  # The entry of its undo.
+)
+
+# What an action has replaced, for its undo. An action on many jobs has a row for each of its transactions.
+undo_notes = _table(
+    "undo_notes",
+    _serial_id(),
+    _required("action_id", BigInteger),
+    _required("turn", SmallInteger),  # An undo takes the notes in the order of this, and then of their ids.
+    _required("note", LongText),
+    Index("workhorse_undo_notes_in_order", "action_id", "turn", "id"),
 )
 
 alerts = _table("alerts", _given_key("digest", Name(64)), _required("problem", LongText))

@@ -50,6 +50,10 @@ STEPS: list[Step | None] = [
     schema.unique_keys.c.others,
     schema.jobs.c.runs_beside,
     schema.deploys.c.keep_finished,
+    schema.jobs.c.parent_id,
+    schema.by_parent,
+    schema.actions.c.undone_by,
+    schema.undo_notes,
 ]
 
 
