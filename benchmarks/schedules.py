@@ -109,7 +109,7 @@ def idle(url, polls=500):
 
 
 def clean_up(url, rows):
-    old = {"phase": "succeeded", "name": "noop", "lane": "-noop", "arguments": "{}"}
+    old = {"phase": "expired", "name": "noop", "lane": "-noop", "arguments": "{}"}
     old |= dict.fromkeys(("sort_key", "created_at", "perform_at", "finished_at"), 1)
     with application(url) as app:
         for start in range(0, rows, _ROWS_PER_INSERT):

@@ -87,7 +87,7 @@ def test_a_cleanup_that_is_killed_half_way_goes_on_with_its_next_run(app, url, p
     total, noop = 6 * BATCH, noop_job(app)
     unfinished = {noop.options(delay="1h").enqueue().id, noop.options(queue="paused").enqueue().id}
     app.queues.pause("paused")
-    row = {"phase": "succeeded", "name": "old", "lane": "-old", "arguments": "{}"}
+    row = {"phase": "expired", "name": "old", "lane": "-old", "arguments": "{}"}
     row |= dict.fromkeys(("sort_key", "created_at", "perform_at", "finished_at"), 1)
     with app.engine.begin() as connection:
         connection.execute(insert(schema.jobs), [row] * total)

@@ -150,10 +150,10 @@ def test_the_file_may_be_saved_on_windows(cli, project):
 
 def test_init_writes_a_file_that_runs_as_it_is(cli, project):
     assert cli("init").status == 0
-    assert "cleanup_succeeded_jobs" in cli("run", "--dry-run").out
+    assert cli("run", "--dry-run").status == 0
     assert files(project) == ["workhorse.toml"]
     assert project.run("run", "--drain").returncode == 0
-    assert [one["key"] for one in cli("schedules", "list", "--json").json] == ["cleanup"]
+    assert cli("schedules", "list", "--json").json == []
     assert "exists already" in cli("init").complaint
 
 

@@ -25,7 +25,7 @@ from workhorse.model.definitions import JobDefinition
 from workhorse.model.errors import InvalidInput
 from workhorse.model.options import JobOptions
 from workhorse.model.records import Figures
-from workhorse.model.settings import WorkerOptions, WorkerSettings
+from workhorse.model.settings import WorkerOptions, WorkerSettings, checked_keep_finished
 from workhorse.model.text import checked_name
 from workhorse.model.times import Duration, optional_seconds
 from workhorse.notifiers import Notifier, notifier_for
@@ -57,6 +57,7 @@ class Workhorse(Declaring):
     `database` is a URL or an Engine. Without it, the CLI's database or WORKHORSE_DATABASE_URL is used.
     `name` tells its schedules and queue rules from those of other applications in the same database.
     `retries` and `timeout` are the defaults of its own jobs, and `max_wait` that of its queues.
+    `keep_finished` is how long succeeded and cancelled jobs stay: a duration with a unit, or "forever".
     A new `release` marks a deploy.
     Worker options given here are the defaults of `worker()` and `workhorse run`.
     Nothing connects before it is needed.
@@ -73,6 +74,7 @@ class Workhorse(Declaring):
         retries: int = 0,
         timeout: Duration | None = None,
         max_wait: Duration | None = None,
+        keep_finished: Duration | None = None,
         release: str | None = None,
         alert_to: str | Sequence[str] | None = None,
         heartbeat_url: str | None = None,
@@ -81,6 +83,7 @@ class Workhorse(Declaring):
         self.registry = Registry(None if name is None else checked_name(name, "the application's name"))
         self.registry.release = None if release is None else checked_name(release, "release")
         self.registry.max_wait = optional_seconds(max_wait, "max_wait", positive=True)
+        self.registry.keep_finished = checked_keep_finished(keep_finished)
         self.registry.alerting.set_for_all(alert_to=alert_to, heartbeat_url=heartbeat_url)
         self._job_defaults = JobOptions().updated({"retries": retries, "timeout": timeout})
         self.worker_settings = WorkerSettings().updated(worker_options)
@@ -94,6 +97,7 @@ class Workhorse(Declaring):
             self.registry.add(JobDefinition(path, function, JobOptions(), False, prepare))
         if database is not None:
             self.bind(database)
+        builtin.applications.add(self)
 
     def batch(
         self,

@@ -2,13 +2,17 @@
 
 import logging
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
+from workhorse.cleanup import deleting
+from workhorse.cleanup.retention import STATES_OF_CLEANUP_JOB
 from workhorse.core import action_log
 from workhorse.core.attempt.current_job import current_job
-from workhorse.keys import stray_keys
 from workhorse.model.errors import CheckFailed, InvalidInput
 from workhorse.model.filters import JobFilter
 from workhorse.model.options import queue_name
@@ -22,32 +26,34 @@ from workhorse.schedules.operations import Schedules
 
 log = logging.getLogger(__name__)
 
-_ACTIONS_STAY = timedelta(days=365)
+# Every `Workhorse` of this process, among which a built-in job's own `enqueue` must find its database.
+applications: weakref.WeakSet[Any] = weakref.WeakSet()
 
 AnyOperations = TypeVar("AnyOperations", bound=Operations)
 
 
-def cleanup_succeeded_jobs(max_age: float | str = "14d", states: Sequence[str] = ("succeeded", "expired")) -> None:
+def cleanup_succeeded_jobs(max_age: float | str = "14d", states: Sequence[str] = STATES_OF_CLEANUP_JOB) -> None:
     """Delete jobs that finished more than `max_age` ago, and old entries of the action log, in small batches."""
-    age = _check_cleanup(max_age, states)
-    job, jobs, reports = current_job(), _operations(Jobs), _operations(Reports)
-    batch_began = time.monotonic()
-
-    def keep_going(done: int) -> None:
-        nonlocal batch_began
-        job.progress(done)
-        job.raise_if_cancelled()
-        time.sleep(min(time.monotonic() - batch_began, 1))  # Half of the time, the database is the others'.
-        batch_began = time.monotonic()
-
-    old = JobFilter(states=tuple(states), finished_before=reports.now() - timedelta(seconds=age))
-    # A failed job that holds an ordered queue stays: deleting it would let the queue go on unasked.
-    result = jobs.apply("delete", old, progress=keep_going, keep_holders=True, actor=f"clean-up job {job.id}")
-    log.info("deleted %s older than %s", counted(result.changed, "job"), brief(age))
+    age, job = _check_cleanup(max_age, states), current_job()
     store = job._attempt.context.store
-    stray_keys.remove_all(store)
-    while store.write(action_log.prune, max(age, _ACTIONS_STAY.total_seconds())):
-        keep_going(result.changed)
+    old = JobFilter(states=tuple(states), finished_before=_operations(Reports).now() - timedelta(seconds=age))
+    steps = chain(
+        deleting.delete_jobs(store, old), deleting.delete_leftovers(store, age), deleting.delete_actions(store, age)
+    )
+    total, entry, began_at = 0, None, time.monotonic()
+    for deleted in steps:
+        total += deleted
+        if deleted and entry is None:
+            entry = store.write(
+                action_log.add, f"clean-up job {job.id}", "delete", f"jobs {old}", counted(total, "job")
+            )
+        elif deleted and entry is not None:
+            store.write(action_log.amend, entry, counted(total, "job"))
+        job.progress(total)
+        job.raise_if_cancelled()
+        time.sleep(min(time.monotonic() - began_at, 1))  # It leaves the database to others for half of the time.
+        began_at = time.monotonic()
+    log.info("deleted %s older than %s", counted(total, "job"), brief(age))
 
 
 def _check_cleanup(max_age: Any = "14d", states: Any = FINISHED, **_unknown: object) -> float:
@@ -128,3 +134,18 @@ JOBS: dict[Callable[..., None], Callable[[dict[str, Any]], dict[str, Any]]] = {
     detect_stale_jobs: _checked(_check_thresholds),
     detect_late_schedules: _checked(_check_thresholds),
 }
+
+
+def _through_the_only_app(function: Callable[..., None], method: str, /, *args: Any, **kwargs: Any) -> Any:
+    found = [app for app in applications if app.has_database] or list(applications)
+    if len(found) != 1:
+        name = function.__name__
+        raise InvalidInput(
+            f"{name} belongs to every app, and this process has {len(found)}: write app.find_job({name}).{method}(...)"
+        )
+    return getattr(found[0].find_job(function), method)(*args, **kwargs)
+
+
+for _function in JOBS:
+    for _method in ("enqueue", "enqueue_async", "options"):
+        setattr(_function, _method, partial(_through_the_only_app, _function, _method))

@@ -19,7 +19,14 @@ from workhorse.db.database import Database
 from workhorse.db.dialects import dialect_for
 from workhorse.model import settings_files
 from workhorse.model.errors import InvalidInput, WorkhorseError
-from workhorse.model.settings import Processes, WorkerOptions, WorkerSettings, checked_processes
+from workhorse.model.settings import (
+    NOT_SET,
+    Processes,
+    WorkerOptions,
+    WorkerSettings,
+    checked_keep_finished,
+    checked_processes,
+)
 from workhorse.model.settings_files import LogFormat, Source, working_folder
 from workhorse.model.text import checked_name, refuse_unknown
 from workhorse.model.times import optional_seconds, seconds
@@ -46,6 +53,7 @@ class _File(msgspec.Struct):
     name: str | None = None
     release: str | None = None
     max_wait: float | str | None = None
+    keep_finished: Any = None
     log_file: str | None = None
     log_format: LogFormat = "text"
     log_level: LogLevel = "info"
@@ -89,6 +97,7 @@ class Config:
     groups: list[Group] = field(default_factory=list)
     boot_timeout: float = 60
     max_wait: float | None = None
+    keep_finished: float = NOT_SET
     sources: list[Source] = field(default_factory=list)  # The file, and then those that it includes.
     # These came from the command line or the environment, and are passed on to other processes.
     given_database: str | None = None
@@ -176,6 +185,7 @@ class Config:
             app.registry.name = app.registry.name or self.file.name
         app.registry.release = self.file.release or app.registry.release
         app.registry.max_wait = self.max_wait or app.registry.max_wait
+        app.registry.keep_finished = self.keep_finished or app.registry.keep_finished
         self._add_alert_targets(app)
         for name, table in self.file.queues.items():
             with self._at(f"queues.{name}"):
@@ -256,6 +266,7 @@ class Config:
             for key in raw.keys() & {"name", "release"}:
                 checked_name(raw[key], key)
             self.max_wait = optional_seconds(self.file.max_wait, "max_wait", positive=True)
+            self.keep_finished = checked_keep_finished(self.file.keep_finished)
             self.boot_timeout = seconds(self.file.boot_timeout, "boot_timeout", positive=True)
         for key in sorted(raw.keys() & {"log_file", "state_dir", "notifier_path"}):
             with self._at(key):

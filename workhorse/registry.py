@@ -14,6 +14,7 @@ from workhorse.model.applications import Application
 from workhorse.model.definitions import COMMAND_PREFIX, JobDefinition, name_on_host
 from workhorse.model.errors import InvalidInput, NotFound
 from workhorse.model.queues import QueueRule
+from workhorse.model.settings import NOT_SET
 from workhorse.model.text import checked_name, unknown
 from workhorse.schedules.commands import Command
 from workhorse.schedules.declaration import ScheduleDeclaration
@@ -33,6 +34,7 @@ class Registry:
     name: str | None = None  # The application's.
     release: str | None = None
     max_wait: float | None = None  # Seconds. It applies where no queue's rule gives one.
+    keep_finished: float = NOT_SET  # Seconds
     jobs: dict[str, JobDefinition] = field(default_factory=dict)
     commands: dict[str, Command] = field(default_factory=dict)
     # An @reboot command must run on the host that has booted. So it gets a second job name, which only this host's

@@ -203,7 +203,7 @@ def test_an_old_batch_without_jobs_is_pruned(app, shop):
         pass
     kept, _ = fill(app, shop, 0)
     app.jobs._store.write(lambda conn: conn.execute(update(schema.batches).values(ended_at=1)))
-    app.jobs._store.write(batch_rows.prune_empty)
+    app.jobs._store.write(batch_rows.prune_empty, 60)
     assert [one.id for one in app.batches.list()] == [kept.id]
 
 

@@ -3,7 +3,7 @@
 from sqlalchemy import func, select, update
 
 from workhorse import JobFilter
-from workhorse.keys import stray_keys
+from workhorse.cleanup import deleting
 from workhorse.stacks import mailboxes
 from workhorse.tables import schema
 
@@ -15,10 +15,10 @@ _HISTORY = ("activity", "summaries", "paces", "deploys", "outages", "past_runs",
 
 def after_clean_up(app):
     """Returns some rows of each table that should have none, by its name."""
-    app.jobs.apply("delete", JobFilter(), keep_holders=True)
+    sum(deleting.delete_jobs(app.jobs._store, JobFilter(states=("finished",))))
     # A failed `then` keeps its members from a clean-up, but not from an operator.
     app.jobs.apply("delete", JobFilter(words=("lot-",)))
-    stray_keys.remove_all(app.jobs._store)
+    sum(deleting.delete_leftovers(app.jobs._store, 86_400))
     with app.engine.begin() as connection:  # A killed worker's stacks are swept away once they are old.
         connection.execute(update(schema.stacks).values(seen_at=1))
     mailboxes.sweep(app.jobs._store)

@@ -22,6 +22,7 @@ from tests.support.exchanges import ByHand
 from workhorse import JobFilter, NotFound, Refused
 from workhorse.batches import batch_rows
 from workhorse.batches.closer import Closer
+from workhorse.cleanup import deleting
 from workhorse.core import attempt_rows
 from workhorse.core.enqueue import NewJob
 from workhorse.core.queues import queue_settings
@@ -552,7 +553,10 @@ class Run:
         self.move_clock(1)  # A `then` that comes of this is no match.
         for job in changed if verb == "reset" else ():
             job.perform_at = max(job.perform_at, model.now)
-        assert self.app.jobs.apply(verb, where, keep_holders=is_clean_up, **how).changed == len(changed)
+        if is_clean_up:
+            assert sum(deleting.delete_jobs(self.store, where)) == len(changed)
+        else:
+            assert self.app.jobs.apply(verb, where, **how).changed == len(changed)
         self.learn_ended_batches(must_end=[job.batch for job in changed])
         self.announce()
 
@@ -652,7 +656,7 @@ class Run:
             self.forget_a_schedule(key)
         self.app.jobs.apply("delete", JobFilter())
         self.move_clock(2 * DAY)
-        self.store.write(batch_rows.prune_empty)
+        self.store.write(batch_rows.prune_empty, 86_400)
         self.workers[0].poll(0)
         others = (table for table in schema.metadata.sorted_tables if table not in LASTING_TABLES)
         assert not {table.name: rows for table in others if (rows := self.read(select(table)))}

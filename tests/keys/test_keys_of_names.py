@@ -5,7 +5,7 @@ from sqlalchemy import select
 
 from tests.support.waiting import wait_for_state
 from workhorse import Refused
-from workhorse.keys import stray_keys
+from workhorse.cleanup import deleting
 from workhorse.tables import schema
 
 
@@ -33,7 +33,8 @@ def test_deleting_one_holder_leaves_the_others_and_the_last_takes_the_row(app, t
         assert not any(take(name, session=connection).created for name in "abc")
     for name in order:
         app.jobs.delete(jobs.pop(name).id)
-        stray_keys.remove_all(app.jobs._store) if jobs else None
+        if jobs:
+            sum(deleting.delete_leftovers(app.jobs._store, 60))
         assert [take(other).id for other in jobs] == [job.id for job in jobs.values()]
     with app.engine.connect() as connection:
         assert not connection.execute(select(schema.unique_keys)).all()

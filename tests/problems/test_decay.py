@@ -11,7 +11,6 @@ from tests.support.schedules import DAY, age_job, age_schedule, daily, drain, ho
 from tests.support.tables import create_entries, entries, write
 from tests.support.waiting import wait_for_state, wait_until
 from workhorse import Notifier, Snooze, Workhorse, current_job
-from workhorse.builtin import cleanup_succeeded_jobs
 from workhorse.history import summaries
 from workhorse.model.times import to_micros
 from workhorse.model.words import job_word, queue_word, schedule_word
@@ -272,15 +271,6 @@ def test_a_notifier_that_is_down(app, url, operator):
         problem = operator.finds("notifier_down")
         assert "ConnectionRefusedError" in problem.cause and "hunter2" not in problem.cause
     other.close()
-
-
-@only_sqlite
-def test_old_jobs_with_no_clean_up(app, operator):
-    add_succeeded(app, 1_001, app.reports.now() - 31 * DAY)
-    assert kinds(app) == ["no_cleanup"]
-    app.schedule("cleanup", cleanup_succeeded_jobs, cron=daily())
-    drain(app)
-    assert kinds(app) == []
 
 
 def test_a_paused_name_is_a_notice_and_holds_its_queue(app, operator):

@@ -41,7 +41,6 @@ from workhorse.tables.schema import (
 
 batch = batches.c
 
-_EMPTY_ONES_STAY = 24 * 3_600 * SECOND
 
 # --- Filling. These run in users' transactions.
 
@@ -193,12 +192,18 @@ def prune(conn: Connection, ids: Collection[int]) -> None:
         conn.execute(delete(batches).where(batch.id == id))
 
 
-def prune_empty(conn: Connection) -> None:
-    """Removes old batches that never had a job, since no job's deletion takes them along."""
-    oldest = select(batch.id, batch.ended_at).where(batch.stage == ENDED).order_by(batch.stage, batch.id).limit(BATCH)
-    long_ago = rows.now(conn) - _EMPTY_ONES_STAY
-    if ids := [id for id, ended_at in conn.execute(oldest) if ended_at < long_ago]:
+def prune_empty(conn: Connection, age: float = 86_400, after: int | None = None) -> int | None:
+    """Removes the batches that ended `age` seconds ago without a job, since no job's deletion takes them along.
+
+    It looks at the next batches by id, and returns the last id if more may follow.
+    """
+    size = batch.succeeded + batch.failed + batch.cancelled
+    ended = select(batch.id, batch.ended_at, size).where(batch.stage == ENDED, batch.id > (after or 0))
+    found = conn.execute(ended.order_by(batch.stage, batch.id).limit(BATCH)).all()
+    long_ago = rows.now(conn) - age * SECOND
+    if ids := [id for id, ended_at, members in found if ended_at < long_ago and not members]:
         prune(conn, ids)
+    return found[-1].id if len(found) == BATCH else None
 
 
 # --- Reading

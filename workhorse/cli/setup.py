@@ -24,12 +24,7 @@ _STARTER = """\
 # name = "shop"   # needed if several applications share the database
 # log_file = "workhorse.log"
 # alert_command = "mail -s workhorse ops@example.com"   # gets the problem as JSON
-
-# Nothing deletes finished jobs unless it is scheduled.
-[schedules.cleanup]
-cron = "17 3 * * *"
-job = "workhorse.builtin.cleanup_succeeded_jobs"
-params = {{ max_age = "14d" }}
+# keep_finished = "30d"   # how long succeeded and cancelled jobs stay, or "forever"
 
 # In place of a crontab line:
 # [schedules.mirror]

@@ -5,19 +5,21 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, delete, insert, select, update
+from sqlalchemy import ColumnElement, case, delete, insert, select, update
 
 from workhorse.db.connection import Connection
 from workhorse.history.records import Deploy
 from workhorse.model.applications import Application
+from workhorse.model.settings import FOREVER
 from workhorse.model.text import MAX_NAME, storable
 from workhorse.model.times import MINUTE, SECOND, from_micros, to_micros
 from workhorse.tables import rows
-from workhorse.tables.schema import deploys
+from workhorse.tables.schema import const, deploys
 
 row = deploys.c
 
 _ROLLOUT = 10 * MINUTE  # Old workers may go on for about so long after a deploy.
+_GONE_AFTER = 90 * 24 * 60 * MINUTE  # For an application that has set no limit to how long its jobs are kept.
 _MOST_LISTED = 1_000
 
 
@@ -64,6 +66,22 @@ def note_start(conn: Connection, ours: Code, gone_after: float) -> None:
 
 def note_in_use(conn: Connection, digest: str) -> None:
     conn.execute(update(deploys).where(row.digest == digest).values(seen_at=conn.sql.now))
+
+
+def note_keep_finished(conn: Connection, digest: str, seconds: float) -> None:
+    conn.execute(update(deploys).where(row.digest == digest).values(keep_finished=round(seconds * SECOND)))
+
+
+def keep_finished_values(conn: Connection) -> set[float]:
+    """Returns the setting of each application's latest code, so that its jobs are kept while its workers are down."""
+    query = select(row.keep_finished).where(row.is_latest == 1, row.keep_finished.is_not(None), ~_is_gone(conn))
+    return {micros / SECOND for micros in conn.execute(query).scalars()}
+
+
+def _is_gone(conn: Connection) -> ColumnElement[bool]:
+    """Whether an application has not run for longer than it keeps its jobs, so that none is left to protect."""
+    has_a_limit = row.keep_finished.between(1, round(FOREVER * SECOND) - 1)
+    return row.seen_at + case((has_a_limit, row.keep_finished), else_=const(_GONE_AFTER)) < conn.sql.now
 
 
 def add_past(conn: Connection, deploy: Deploy, job_names: Collection[str]) -> None:
@@ -115,4 +133,4 @@ def _records(conn: Connection, where: ColumnElement[bool]) -> dict[int, Deploy]:
 
 
 def prune(conn: Connection, before: int) -> None:
-    conn.execute(delete(deploys).where(row.seen_at < before, row.is_latest == 0))
+    conn.execute(delete(deploys).where(row.seen_at < before, (row.is_latest == 0) | _is_gone(conn)))

@@ -10,16 +10,10 @@ from sqlalchemy import Table, delete, select
 
 from workhorse.core.expressions import job
 from workhorse.db.connection import BATCH, Connection, batches
-from workhorse.db.database import Database
 from workhorse.keys.unique_keys import ids_in
 from workhorse.tables.schema import debounce_keys, unique_keys
 
-
-def remove_all(database: Database) -> None:
-    for table in (unique_keys, debounce_keys):
-        after = database.write(remove_some, table, None)
-        while after is not None:
-            after = database.write(remove_some, table, after)
+TABLES = (unique_keys, debounce_keys)
 
 
 def remove_some(conn: Connection, table: Table, after: str | None) -> str | None:

@@ -7,11 +7,14 @@ import msgspec
 
 from workhorse.model.errors import InvalidInput
 from workhorse.model.queues import Served
-from workhorse.model.text import checked_number, refuse_unknown
-from workhorse.model.times import Duration, optional_seconds, seconds
+from workhorse.model.text import checked_number, refuse_unknown, shown
+from workhorse.model.times import Duration, has_unit, optional_seconds, seconds
 
 MAX_POOL_SIZE = 10_000
 MAX_THREADS = 1_000  # Only async jobs can fill the rest of a larger pool.
+
+# Values of `keep_finished`, which is in seconds. With NOT_SET, the default of the tables applies.
+NOT_SET, FOREVER = 0.0, 1e10
 
 Processes = int | Literal["auto"]
 
@@ -52,6 +55,18 @@ def checked_processes(value: object) -> Processes:
     if not value.strip().isdecimal():
         raise InvalidInput(f'processes must be a whole number or "auto", not {value!r:.60}')
     return checked_processes(int(value))
+
+
+def checked_keep_finished(value: Duration | None) -> float:
+    if value is None:
+        return NOT_SET
+    if isinstance(value, str) and value.strip().lower() == "forever":
+        return FOREVER
+    if not has_unit(value):  # Whoever writes 30 means days, and would lose the jobs after 30 seconds.
+        raise InvalidInput(
+            f'keep_finished must be "forever" or a duration with a unit, as in "30d", not {shown(value)}'
+        )
+    return seconds(value, "keep_finished", positive=True)
 
 
 def _checked(name: str, value: Any) -> Any:

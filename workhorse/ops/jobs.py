@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Unpack
 import msgspec
 
 from workhorse.arguments import edits
-from workhorse.batches import batch_rows
 from workhorse.core import action_log, job_queries
 from workhorse.core.liveness import worker_rows
 from workhorse.db.connection import BATCH, Connection
@@ -154,14 +153,7 @@ class Jobs(Operations):
         return self._store.read(job_queries.count, where, cap, _phases(verb, where, force))
 
     def apply(
-        self,
-        verb: Verb,
-        where: JobFilter,
-        *,
-        force: bool = False,
-        progress: Callable[[int], object] | None = None,
-        keep_holders: bool = False,
-        actor: str | None = None,
+        self, verb: Verb, where: JobFilter, *, force: bool = False, progress: Callable[[int], object] | None = None
     ) -> BulkResult:
         """Act on all that match now, in short transactions. `progress` gets the number handled so far."""
         now, phases = self._store.read(rows.now), _phases(verb, where, force)
@@ -169,7 +161,7 @@ class Jobs(Operations):
         where = msgspec.structs.replace(where, created_before=where.created_before or began)
         # A job that is reset and fails again must not come round a second time.
         finished = msgspec.structs.replace(where, finished_before=where.finished_before or began)
-        who, result = actor or current_actor(), BulkResult(0, 0, None)
+        who, result = current_actor(), BulkResult(0, 0, None)
         entry: int | None = None  # All batches share one entry of the action log.
 
         def still_matches(target: job_actions.LockedJob, phase: str) -> bool:
@@ -179,8 +171,7 @@ class Jobs(Operations):
 
         def act(conn: Connection, ids: builtins.list[int], phase: str) -> tuple[BulkResult, int | None]:
             """Acts on one batch. Its transaction may be repeated, so it returns the new totals and assigns none."""
-            unchanged = [target for target in job_actions.lock(conn, ids) if still_matches(target, phase)]
-            targets = _not_needed(conn, unchanged) if keep_holders else unchanged
+            targets = [target for target in job_actions.lock(conn, ids) if still_matches(target, phase)]
             refusals = job_actions.apply(conn, verb, targets, who, force=force)
             changed = result.changed + len(targets) - len(refusals)
             first = result.first_refusal or next((f"job {id}: {why}" for id, why in refusals.items()), None)
@@ -234,12 +225,6 @@ def _refuse_unknown_arguments(conn: Connection, name: str, given: list[str]) -> 
         raise InvalidInput("a command takes no arguments")
     if (accepted := worker_rows.accepted_arguments(conn, name)) is not None:
         refuse_unknown(f"argument of {name}", given, accepted)
-
-
-def _not_needed(conn: Connection, targets: list[job_actions.LockedJob]) -> list[job_actions.LockedJob]:
-    """Leaves out the jobs that hold an ordered queue, and those of a batch whose `then` has not finished."""
-    in_use = batch_rows.in_use(conn, {target.batch_id for target in targets if target.batch_id})
-    return [target for target in targets if target.slot is None and target.batch_id not in in_use]
 
 
 def _narrowed(where: JobFilter | None, filters: FilterOptions) -> JobFilter:

@@ -108,10 +108,20 @@ def _stamps(ddl: Ddl, sql: Dialect, since: int | None) -> list[str]:
     if steps.may_hold_first_format(since):
         stamps += [first_format.owners_of_rules(), _raise("version", VERSION)]
     if since is None:
-        stamps += [_note(sql, "version", VERSION), _note(sql, "revision", latest)]
+        stamps += [_default_retention(), _note(sql, "version", VERSION), _note(sql, "revision", latest)]
     else:
         stamps += [_note(sql, "revision", latest), _raise("revision", latest)]
     return list(map(ddl.spelled, stamps))
+
+
+def _default_retention() -> Any:
+    """Makes new tables keep finished jobs for 30 days.
+
+    It adds nothing to tables that have a version already, since somebody may run the whole script on those.
+    """
+    is_old = select(meta.c.name).where(meta.c.name.in_([const("version"), const("keep_finished")])).exists()
+    once = select(const("keep_finished"), const(30 * 86_400)).where(queue_locks.c.id == const(0), ~is_old)
+    return insert(meta).from_select(["name", "amount"], once)
 
 
 def _raise(name: str, amount: int) -> Any:

@@ -10,6 +10,7 @@ from sqlalchemy import select
 from tests.chaos.mix.jobs import NAMES, QUEUES, SCHEDULE, SCHEDULES_LOT
 from tests.chaos.mix.record import Act
 from workhorse import DatabaseError, JobFilter, NotFound, Refused
+from workhorse.cleanup import deleting
 from workhorse.db.database import Duplicate
 from workhorse.model.states import FAILED, FINISHED
 from workhorse.ops.jobs import Verb
@@ -80,7 +81,7 @@ class Operator:
     def clean_up(self):
         """As the built-in job does, which would take the run's other jobs too."""
         with noted(self._mix, Act("clean up", lot := self._any_lot())):
-            return self._app.jobs.apply("delete", self._of_lot(lot, FINISHED), keep_holders=True).changed > 0
+            return sum(deleting.delete_jobs(self._app.jobs._store, self._of_lot(lot, FINISHED))) > 0
 
     def rerun(self):
         job = self._any_job()

@@ -4,6 +4,8 @@ from datetime import timedelta
 
 from sqlalchemy import delete, insert, update
 
+from workhorse import JobFilter
+from workhorse.cleanup import cleaner, deleting, retention
 from workhorse.history import activity, deploys, outages, summaries, timeline
 from workhorse.history.records import MISSED, OUTAGE, Deploy, Outage, Run
 from workhorse.keys import stray_keys
@@ -46,3 +48,7 @@ def keep_history(tour):
     for table in (schema.unique_keys, schema.debounce_keys):
         tour.execute(insert(table).values(name="stray", job_id=0))
         store.write(stray_keys.remove_some, table, "a")
+    store.write(deploys.note_keep_finished, "a digest", 60)
+    store.read(retention.read)
+    store.read(cleaner._load)
+    sum(deleting.delete_jobs(store, JobFilter(states=("cancelled",), finished_before=now + 60 * MINUTE)))

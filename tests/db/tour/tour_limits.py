@@ -105,7 +105,7 @@ def _fill_batches(app, store, job, by_hand):
         member = job.enqueue()
     store.write(batch_rows.mark_cancelled, batch.id, "someone")
     assert store.read(batch_rows.missed) == {"someone": [member.id]}
-    store.write(batch_rows.prune_empty)
+    store.write(batch_rows.prune_empty, 0)
     store.write(lambda conn: batch_rows.take_back(conn, batch.id, [member.id], is_new=True))  # It is not being filled.
     filling = store.write(lambda conn: batch_rows.begin(conn, None, None, goes_on=False, id=batch.id + 100))
     store.write(lambda conn: batch_rows.take_back(conn, filling, [member.id], is_new=True))

@@ -14,6 +14,7 @@ from workhorse.db.dialects.base import Dialect
 from workhorse.model.attempts import Failure
 from workhorse.model.queues import QueueRule, Served
 from workhorse.model.records import WorkerInfo, WorkerState
+from workhorse.model.settings import NOT_SET
 from workhorse.model.states import HELD
 from workhorse.model.text import MAX_NAME, MAX_SUMMARY, storable
 from workhorse.model.times import SECOND
@@ -37,6 +38,7 @@ class Profile(msgspec.Struct, frozen=True):
     abandoned: tuple[int, ...] = ()  # The jobs that were taken from it, and whose threads still run.
     revision: int = 0  # That of the tables, as its code knows them.
     max_wait: float | None = None
+    keep_finished: float = NOT_SET
     release: str | None = None
     # The names of the arguments that each job accepts, as JSON. It stays undecoded, since few readers need it.
     parameters: msgspec.Raw = msgspec.Raw(b"{}")
