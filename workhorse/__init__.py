@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from workhorse.model.meta import Enqueuing
     from workhorse.model.records import Enqueued, Job
     from workhorse.model.retries import Fail, Retry, Snooze
+    from workhorse.model.states import JobState
     from workhorse.notifiers import Notifier
     from workhorse.problems.kinds import Problem
     from workhorse.worker.worker import Worker
@@ -38,6 +39,7 @@ __all__ = [
     "JobCancelled",
     "JobFailed",
     "JobFilter",
+    "JobState",
     "JobTimeout",
     "NotFound",
     "Notifier",
@@ -56,6 +58,7 @@ __all__ = [
 _HOMES = (
     "model.errors",
     "model.retries",
+    "model.states",
     "model.meta",
     "model.filters",
     "model.records",

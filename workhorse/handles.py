@@ -6,14 +6,12 @@ import sys
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
-import msgspec
-
 from workhorse.batches.block import BatchBlock, filling
 from workhorse.batches.records import Batch, Call
 from workhorse.core import enqueue
 from workhorse.core.attempt.attempt import running
 from workhorse.core.enqueue import NewJob
-from workhorse.model import celery_names, meta
+from workhorse.model import celery_names, meta, public_ids
 from workhorse.model.definitions import JobDefinition
 from workhorse.model.errors import InvalidInput
 from workhorse.model.options import EnqueueOptions
@@ -35,6 +33,8 @@ _OTHER_METHODS = ("call", "wait", "wait_async")
 
 # A handle gets a function and not the link itself, since the database may be named after the jobs are defined.
 Connect = Callable[[], Link]
+
+Awaited = int | str | Enqueued | Job  # A text is a public id.
 
 # It stands for a `batch=` that was not given: the job joins the batch whose block is around the call, if any.
 _AROUND: Any = object()
@@ -65,7 +65,11 @@ class Enqueuer(Generic[P]):
         session, batch = options.pop("session", self._session), options.pop("batch", self._batch)
         if batch is not _AROUND and not isinstance(batch, BatchBlock | None):
             raise InvalidInput(f"batch takes None, or the `batch` of `with app.batch() as batch:`, not {batch!r:.60}")
-        new = NewJob(self._new.name, self._new.options.updated(options)) if options else self._new
+        new = self._new
+        if options:
+            given = options.pop("public_id", new.public_ids[0] if new.public_ids else None)
+            own_id = () if given is None else (public_ids.checked(given),)
+            new = NewJob(new.name, new.options.updated(options), own_id)
         return Enqueuer(self._connect, self._definition, new, session, batch)
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Enqueued:
@@ -83,6 +87,8 @@ class Enqueuer(Generic[P]):
             raise InvalidInput("a call is enqueued later, so it takes no session=: give that to app.batch()")
         if isinstance(self._batch, BatchBlock):
             raise InvalidInput("a call is enqueued after its batch has ended, so it takes no batch=")
+        if self._new.public_ids:
+            raise InvalidInput("a call may serve many batches, so it takes no public_id=")
         return Call(self._new.name, self._new.options, self._definition.encode_call(args, kwargs))
 
     async def enqueue_async(self, /, *args: P.args, **kwargs: P.kwargs) -> Enqueued:
@@ -104,7 +110,7 @@ class Enqueuer(Generic[P]):
 
     def _prepare(self, encoded: Sequence[str]) -> tuple[Destination, NewJob]:
         """Returns where the jobs go, and what they are inserted with."""
-        new = hooked(self._definition.on_enqueue, self._new, encoded)
+        new = hooked(self._definition.on_enqueue, self._new.with_public_ids(len(encoded)), encoded)
         destination = self._connect().destination(self._session)
         if (
             new.has_key
@@ -137,6 +143,8 @@ class Enqueuer(Generic[P]):
             raise InvalidInput(f"item {len(encoded)}: {error}" if encoded else str(error)) from None
         if len(encoded) > 1 and self._new.has_key:
             raise InvalidInput("a unique_key or debounce_key names one job, so it cannot go with enqueue_many")
+        if len(encoded) > 1 and self._new.public_ids:
+            raise InvalidInput("a public_id names one job, so it cannot go with enqueue_many")
         return encoded
 
 
@@ -151,8 +159,8 @@ def hooked(hooks: Sequence[Callable[..., object]], new: NewJob, encoded: Sequenc
             hook(enqueuing)
         metas.append(meta.encode(enqueuing.meta))
     if len(set(metas)) > 1:
-        return enqueue.NewJobsWithMeta(name, options, metas)
-    return NewJob(name, msgspec.structs.replace(options, meta=metas[0]))
+        return enqueue.NewJobsWithMeta(name, options, metas, new.public_ids)
+    return new.changed(meta=metas[0])
 
 
 class JobHandle(Enqueuer[P], Generic[P, R]):
@@ -186,14 +194,12 @@ class JobHandle(Enqueuer[P], Generic[P, R]):
         return self._definition.target(*args, **kwargs)  # type: ignore[no-any-return]
 
     @overload
-    def wait(
-        self: "JobHandle[..., Coroutine[Any, Any, T]]", id: int | Enqueued | Job, *, timeout: Duration | None = None
-    ) -> T: ...
+    def wait(self: "JobHandle[..., Coroutine[Any, Any, T]]", id: Awaited, *, timeout: Duration | None = None) -> T: ...
 
     @overload
-    def wait(self, id: int | Enqueued | Job, *, timeout: Duration | None = None) -> R: ...
+    def wait(self, id: Awaited, *, timeout: Duration | None = None) -> R: ...
 
-    def wait(self, id: int | Enqueued | Job, *, timeout: Duration | None = None) -> Any:
+    def wait(self, id: Awaited, *, timeout: Duration | None = None) -> Any:
         """Returns the job's result once it has succeeded, or None if it stores none. It lasts through retries.
 
         Raises `JobFailed` if the job ends in any other way, and `TimeoutError` if it has not ended in time.
@@ -202,13 +208,13 @@ class JobHandle(Enqueuer[P], Generic[P, R]):
 
     @overload
     async def wait_async(
-        self: "JobHandle[..., Coroutine[Any, Any, T]]", id: int | Enqueued | Job, *, timeout: Duration | None = None
+        self: "JobHandle[..., Coroutine[Any, Any, T]]", id: Awaited, *, timeout: Duration | None = None
     ) -> T: ...
 
     @overload
-    async def wait_async(self, id: int | Enqueued | Job, *, timeout: Duration | None = None) -> R: ...
+    async def wait_async(self, id: Awaited, *, timeout: Duration | None = None) -> R: ...
 
-    async def wait_async(self, id: int | Enqueued | Job, *, timeout: Duration | None = None) -> Any:
+    async def wait_async(self, id: Awaited, *, timeout: Duration | None = None) -> Any:
         """Like `wait`, without blocking the event loop or taking a thread."""
         return self._decoded(await self._connect().wait_async(self._wait_for(id, timeout)))
 

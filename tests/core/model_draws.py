@@ -32,6 +32,7 @@ OTHER_OPTIONS = {
     **dict.fromkeys(("schedule", "occurrence"), "run_a_schedule"),
     **dict.fromkeys(("concurrency", "ordered", "rate", "burst", "max_wait"), "change_a_rule"),
     "waits_for": "enqueue_from_a_job",
+    **dict.fromkeys(("public_id", "is_public"), "enqueue"),  # They change nothing in a job's course.
     # The store sees these only by how an attempt ends.
     **dict.fromkeys(("result", "transaction", "retry_on", "retry_delay", "process"), "work"),
 }

@@ -153,7 +153,7 @@ def test_each_other_end_has_its_error(app, echo):
         echo.wait(12345)
     with pytest.raises(InvalidInput, match="is a 'echo', not a 'other'"):
         app.job(lambda: None, name="other").wait(expired)
-    for id, timeout in (("1", 1), (1, "soon"), (1, -1)):
+    for id, timeout in ((1.5, 1), (1, "soon"), (1, -1)):
         with pytest.raises(InvalidInput):
             echo.wait(id, timeout=timeout)
 

@@ -211,7 +211,7 @@ class _Members(NewJob):
 
     def __init__(self, new: NewJob, block: BatchBlock) -> None:
         self._new, self._block = new.changed(batch_id=block.id, member_status=MEMBER_OPEN), block
-        super().__init__(new.name, self._new.options)
+        super().__init__(new.name, self._new.options, new.public_ids)
         self.ids: list[int] = []
 
     def insert(

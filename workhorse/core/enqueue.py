@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
+import operator
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, bindparam, case, insert, literal_column, select
+from sqlalchemy import ColumnElement, bindparam, case, func, insert, literal_column, select
 from sqlalchemy.exc import DBAPIError
 
 from workhorse.core.expressions import job, number
@@ -20,6 +21,7 @@ from workhorse.db.group_commit import WriteAlone
 from workhorse.keys import deadlines, debouncing, unique_keys
 from workhorse.keys.unique_keys import Holding
 from workhorse.model.options import JobOptions
+from workhorse.model.public_ids import new as new_public_id
 from workhorse.model.records import Enqueued
 from workhorse.model.states import LATER, PARKED, READY
 from workhorse.model.times import SECOND
@@ -71,20 +73,32 @@ def _insert_with_nudge(sql: Dialect, given: tuple[str, ...]) -> Any:
     return sql.insert_both(_insert_one(sql, given).inline(), lambda _: nudges.insert_one(sql))
 
 
-def _insert_many(sql: Dialect, given: tuple[str, ...]) -> Any:
-    row = {**_columns(sql, given), "arguments": literal_column("value")}
+def _insert_many(sql: Dialect, given: tuple[str, ...], width: int) -> Any:
+    """Each listed text is a job's arguments, behind its public id of `width` characters."""
+    listed: ColumnElement[str] = literal_column("value")
+    row = {**_columns(sql, given), "arguments": listed}
+    if width:
+        row["public_id"] = func.substr(listed, const(1), const(width))
+        row["arguments"] = func.substr(listed, const(width + 1))
     rows = select(*(value.label(f"c_{name}") for name, value in row.items()))
     return insert(jobs).from_select(list(row), rows.select_from(sql.each("argument_list"))).returning(job.id)  # type: ignore[arg-type]
 
 
 class NewJob:
-    """A job's name and options, ready to be inserted with any arguments."""
+    """A job's name and options, ready to be inserted with any arguments.
 
-    def __init__(self, name: str, options: JobOptions) -> None:
+    With `public_ids`, it is for so many jobs. These ids must all have the same length.
+    """
+
+    def __init__(self, name: str, options: JobOptions, public_ids: Sequence[str] = ()) -> None:
         self.name = name
         self.options = options
+        self.public_ids = public_ids
         self.has_key = options.unique_key is not None or options.debounce_key is not None
         given = {"name": name, "lane": lane(name, options.queue), **msgspec.to_builtins(options)}
+        given.pop("is_public", None)
+        if public_ids:
+            given["public_id"] = public_ids[0]
         self._given = tuple(given)
         self._values = {f"new_{name}": value for name, value in given.items()}
         self._statement = (_insert_one, self._given)
@@ -94,8 +108,20 @@ class NewJob:
         options = self.options
         return not options.delay and (options.perform_at is None or options.perform_at <= time.time() * SECOND)
 
+    def with_public_ids(self, count: int) -> "NewJob":
+        """Returns it for so many jobs. They keep their public ids however often a rollback has them inserted again."""
+        if self.public_ids or not self.options.is_public:
+            return self
+        return NewJob(self.name, self.options, [new_public_id() for _ in range(count)])
+
     def receipt(self, id: int) -> Enqueued:
-        return Enqueued(id, self.name, self.options.queue, self.options.priority)
+        public_id = self.public_ids[0] if self.public_ids else None
+        return Enqueued(id, self.name, self.options.queue, self.options.priority, "waiting", True, public_id)
+
+    def receipts(self, ids: Sequence[int]) -> list[Enqueued]:
+        name, queue, priority = self.name, self.options.queue, self.options.priority
+        pairs = itertools.zip_longest(ids, self.public_ids)
+        return [Enqueued(id, name, queue, priority, "waiting", True, public_id) for id, public_id in pairs]
 
     def insert_plain(self, conn: Connection, arguments: str) -> int:
         return conn.insert(self._statement, {**self._values, "new_arguments": arguments})
@@ -131,6 +157,8 @@ class NewJob:
         own way to the database, through which the latest commits are read.
         """
         options = self.options
+        if options.is_public and not self.public_ids:
+            return self.with_public_ids(len(argument_list)).insert(conn, argument_list, outside=outside, ids=ids)
         if options.unique_key is not None:
             return [self._take_key(conn, options.unique_key, argument_list[0], outside, ids)]
         if options.debounce_key is not None:
@@ -139,7 +167,7 @@ class NewJob:
 
     def changed(self, **changes: Any) -> "NewJob":
         """Returns a copy with these fields of its options replaced."""
-        return NewJob(self.name, msgspec.structs.replace(self.options, **changes))
+        return NewJob(self.name, msgspec.structs.replace(self.options, **changes), self.public_ids)
 
     def _take_key(
         self, conn: Connection, key: str, arguments: str, outside: Database | None, ids: Sequence[int] | None
@@ -169,20 +197,29 @@ class NewJob:
     def _insert_rows(self, conn: Connection, argument_list: Sequence[str], ids: Sequence[int] | None) -> list[Enqueued]:
         options = self.options
         if ids is not None:
-            for id, arguments in zip(ids, argument_list, strict=True):
-                conn.run((_insert_one, (*self._given, "id")), **self._values, new_id=id, new_arguments=arguments)
-        elif len(argument_list) == 1 or conn.sql.each("argument_list") is None:
-            ids = [self.insert_plain(conn, arguments) for arguments in argument_list]
+            for id, values in zip(ids, self._values_of_each(argument_list), strict=True):
+                conn.run((_insert_one, (*self._given, "id")), **values, new_id=id)
+        elif len(argument_list) == 1:
+            ids = [self.insert_plain(conn, argument_list[0])]
+        elif conn.sql.each("argument_list") is None:
+            ids = [conn.insert(self._statement, values) for values in self._values_of_each(argument_list)]
         else:
-            ids = [id for chunk in _chunks(argument_list) for id in self._insert_chunk(conn, chunk)]
+            ids = self._insert_listed(conn, argument_list)
         if options.queue is not None and not options.delay:
             nudges.add(conn, [options.queue], options.priority)
-        name, queue, priority = self.name, options.queue, options.priority
-        return [Enqueued(id, name, queue, priority) for id in ids]
+        return self.receipts(ids)
 
-    def _insert_chunk(self, conn: Connection, argument_list: Sequence[str]) -> list[int]:
-        rows = conn.rows((_insert_many, self._given), **self._values, argument_list=argument_list)
-        return sorted([id for (id,) in rows])
+    def _values_of_each(self, argument_list: Sequence[str]) -> Iterator[dict[str, Any]]:
+        for arguments, public_id in itertools.zip_longest(argument_list, self.public_ids):
+            yield {**self._values, "new_arguments": arguments} | ({"new_public_id": public_id} if public_id else {})
+
+    def _insert_listed(self, conn: Connection, argument_list: Sequence[str]) -> list[int]:
+        values = dict(self._values)
+        if width := len(values.pop("new_public_id", "")):
+            argument_list = list(map(operator.add, self.public_ids, argument_list))
+        statement = (_insert_many, self._given, width)
+        parts = (conn.rows(statement, **values, argument_list=chunk) for chunk in _chunks(argument_list))
+        return sorted([id for rows in parts for (id,) in rows])
 
     def _lock_key(self, conn: Connection, key: str, outside: Database | None) -> Holding:
         """Returns who holds the key. With no twin or an overdue one, the key is ours until the transaction ends."""
@@ -230,12 +267,16 @@ class NewJob:
 class NewJobsWithMeta(NewJob):
     """The jobs of one `enqueue_many`, to which the hooks have given different `meta`."""
 
-    def __init__(self, name: str, options: JobOptions, metas: Sequence[str | None]) -> None:
-        super().__init__(name, options)
+    def __init__(
+        self, name: str, options: JobOptions, metas: Sequence[str | None], public_ids: Sequence[str] = ()
+    ) -> None:
+        super().__init__(name, options, public_ids)
         self._metas = metas
 
     def changed(self, **changes: Any) -> NewJob:
-        return NewJobsWithMeta(self.name, msgspec.structs.replace(self.options, **changes), self._metas)
+        return NewJobsWithMeta(
+            self.name, msgspec.structs.replace(self.options, **changes), self._metas, self.public_ids
+        )
 
     def insert(
         self,
@@ -248,9 +289,8 @@ class NewJobsWithMeta(NewJob):
         receipts: list[Enqueued] = []
         for meta, alike in itertools.groupby(self._metas):
             part = slice(len(receipts), len(receipts) + len(list(alike)))
-            receipts += (
-                super().changed(meta=meta).insert(conn, argument_list[part], outside=outside, ids=ids and ids[part])
-            )
+            new = NewJob(self.name, msgspec.structs.replace(self.options, meta=meta), self.public_ids[part])
+            receipts += new.insert(conn, argument_list[part], outside=outside, ids=ids and ids[part])
         return receipts
 
 
@@ -286,12 +326,21 @@ def _commit_group(database: Database, calls: list[tuple[NewJob, str]]) -> list[E
     return database.write(_insert_group, calls)
 
 
+def _likeness(call: tuple[NewJob, str]) -> object:
+    """Returns what the jobs of one INSERT must have in common."""
+    new = call[0]
+    return new.name, new.options, len(new.public_ids[0]) if new.public_ids else 0
+
+
 def _insert_group(conn: Connection, calls: list[tuple[NewJob, str]]) -> list[Enqueued]:
     receipts = []
     try:
-        for _, alike in itertools.groupby(calls, lambda call: (call[0].name, call[0].options)):
+        for _, alike in itertools.groupby(calls, _likeness):
             news, argument_list = zip(*alike, strict=True)
-            receipts += news[0].insert(conn, argument_list)
+            new = news[0]
+            if new.public_ids and len(news) > 1:
+                new = NewJob(new.name, new.options, [one.public_ids[0] for one in news])
+            receipts += new.insert(conn, argument_list)
     except Exception as error:
         if len(calls) == 1 or conn.sql.is_contention(getattr(error, "orig", error)):
             raise

@@ -9,14 +9,14 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 import msgspec
-from sqlalchemy import Column, Select, func, select
+from sqlalchemy import Column, Select, bindparam, func, select
 
 from workhorse.core import job_conditions
 from workhorse.core.expressions import as_stored, indexed_phase, job, predecessor, still_in
 from workhorse.core.job_conditions import LARGEST_ID as LARGEST_ID
 from workhorse.db.connection import Connection, batches
 from workhorse.db.dialects.base import Dialect
-from workhorse.model import meta
+from workhorse.model import meta, public_ids
 from workhorse.model.filters import JobFilter
 from workhorse.model.options import NO_QUEUE
 from workhorse.model.records import AttemptRecord, Count, Job
@@ -32,6 +32,7 @@ from workhorse.tables.schema import (
     attempts,
     by_member,
     by_phase,
+    by_public_id,
     by_queue,
     by_run,
     const,
@@ -94,6 +95,19 @@ def _seconds(micros: int | None) -> float | None:
 def get(conn: Connection, ids: Collection[int], *, whole: bool = False) -> list[Job]:
     queries = (select_jobs(whole=whole).where(job.id.in_(batch)) for batch in batches(sorted(ids)))
     return [to_job(row) for query in queries for row in conn.execute(query)]
+
+
+def _latest_with_public_id(sql: Dialect) -> Any:
+    # Given an equality, PostgreSQL would order by the id alone, and might walk all jobs through their primary key.
+    wanted = bindparam("wanted", type_=job.public_id.type)
+    having = sql.using(select(job.id), by_public_id).where(job.public_id >= wanted, job.public_id <= wanted)
+    return having.order_by(job.public_id.desc(), job.id.desc()).limit(1)
+
+
+def id_of(conn: Connection, public_id: str) -> int | None:
+    """Returns the latest job with this public id, which may be any text that a client has sent."""
+    rows = conn.rows(_latest_with_public_id, wanted=public_id) if public_ids.is_possible(public_id) else ()
+    return rows[0][0] if rows else None
 
 
 def stored_arguments(conn: Connection, id: int) -> str | None:

@@ -40,7 +40,7 @@ def lock(conn: Connection, job_name: str, debounce_key: str) -> LockedKey:
 
 
 def _read(sql: Dialect) -> Any:
-    return select(job.id, job.phase, job.name, job.queue, job.priority).where(sql.among(job.id, "ids"))
+    return select(job.id, job.phase, job.name, job.queue, job.priority, job.public_id).where(sql.among(job.id, "ids"))
 
 
 def _jobs_of(conn: Connection, ids: Collection[int | None]) -> dict[int, Any]:
@@ -69,8 +69,8 @@ def merge(
     if twin and found[twin][0] in WAITING:
         times = deadlines.times_of(fresh)
         if conn.run((_replace, tuple(times)), twin=twin, new_arguments=arguments, new_meta=fresh.meta, **times):
-            _, name, queue, priority = found[twin]
-            return Enqueued(twin, name, queue, priority, created=False), None
+            _, name, queue, priority, public_id = found[twin]
+            return Enqueued(twin, name, queue, priority, created=False, public_id=public_id), None
         twin = _latest_unfinished(held[1:], latest_commits())  # It has just started, or was cancelled.
     return None, twin
 

@@ -42,6 +42,7 @@ class _Taker(NamedTuple):
     phase: str | None  # None if the job has been deleted.
     time_left: int | None
     waits_for: int | None
+    public_id: str | None
 
     @property
     def is_unfinished(self) -> bool:
@@ -49,7 +50,8 @@ class _Taker(NamedTuple):
 
 
 def _taker_columns(sql: Dialect) -> list[Any]:
-    return [job.name, job.queue, job.priority, job.phase, (job.deadline - sql.now).label("time_left"), job.waits_for]
+    time_left = (job.deadline - sql.now).label("time_left")
+    return [job.name, job.queue, job.priority, job.phase, time_left, job.waits_for, job.public_id]
 
 
 def _last_taker(sql: Dialect) -> Any:
@@ -94,7 +96,7 @@ def holding(conn: Connection, job_name: str, unique_key: str) -> Holding:
 
 
 def _receipt(twin: _Taker) -> Enqueued:
-    return Enqueued(twin.id, twin.name, twin.queue, twin.priority, state_of(str(twin.phase)), False)
+    return Enqueued(twin.id, twin.name, twin.queue, twin.priority, state_of(str(twin.phase)), False, twin.public_id)
 
 
 def last_taker(conn: Connection, job_name: str, unique_key: str) -> tuple[int | None, Enqueued | None]:

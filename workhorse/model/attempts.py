@@ -32,6 +32,7 @@ class Claim(msgspec.Struct, frozen=True, array_like=True, gc=False):
     occurrence: int | None
     batch_id: int | None
     meta: str | bytes | None
+    public_id: str | None
     waited: int  # Microseconds since its `perform_at`.
     loss: str | None = None  # The error of its last attempt, if that was lost with its process.
 

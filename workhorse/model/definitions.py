@@ -9,6 +9,8 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import FunctionType, MethodType
 from typing import Any
 
+import msgspec
+
 from workhorse.arguments.annotations import local_names, namespace_of
 from workhorse.arguments.codec import ArgumentCodec
 from workhorse.arguments.signatures import CallShape, Parameters, is_lazy, own_signature, shape_of
@@ -48,7 +50,7 @@ class JobDefinition:
         self.on_enqueue: Sequence[Callable[..., object]] = ()  # The registry puts its own list here.
         self.name = name
         self.target = target
-        self.options = options
+        self.options = msgspec.structs.replace(options, is_public=True) if has_result else options
         self.transaction = transaction
         body = getattr(target, "perform", None) if inspect.isclass(target) else target
         if not callable(body):

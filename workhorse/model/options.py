@@ -53,6 +53,7 @@ class EnqueueOptions(CommonOptions, total=False):
     unique_key: str | None
     debounce_key: str | None
     meta: Mapping[str, Any] | None
+    public_id: str | None
     session: Any
     batch: Any
 
@@ -60,7 +61,8 @@ class EnqueueOptions(CommonOptions, total=False):
 class JobOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a job is inserted with. Times and durations are in microseconds.
 
-    Each field but `delay` and `expires_after` goes into the column of its name. Users set only those in `_CHECKS`.
+    Each field but `delay`, `expires_after` and `is_public` goes into the column of its name. Users set only those in
+    `_CHECKS`.
     """
 
     queue: str | None = None
@@ -81,6 +83,7 @@ class JobOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     waits_for: int | None = None  # The id of a twin, which must finish first.
     batch_id: int | None = None
     member_status: int | None = None
+    is_public: bool = False  # Each job gets a public id of its own.
 
     def updated(self, given: Mapping[str, Any]) -> "JobOptions":
         """A copy with options as a user gives them."""
@@ -152,6 +155,8 @@ class _Carrying(Enum):
     EXCLUSIVE = auto()
     # It says when the job may start. A reset or a rerun keeps only the times that still lie ahead.
     TIMING = auto()
+    # It has no column, and a rerun works it out from another.
+    DERIVED = auto()
 
 
 _CARRYING = {
@@ -173,7 +178,10 @@ _CARRYING = {
     "expires_at": _Carrying.TIMING,
     "expires_after": _Carrying.TIMING,
     "waits_for": _Carrying.TIMING,
+    "is_public": _Carrying.DERIVED,
 }
 
-CARRIED = tuple(name for name in JobOptions.__struct_fields__ if _CARRYING[name] is not _Carrying.TIMING)
+CARRIED = tuple(
+    name for name in JobOptions.__struct_fields__ if _CARRYING[name] in (_Carrying.KEPT, _Carrying.EXCLUSIVE)
+)
 EXCLUSIVE = tuple(name for name, kind in _CARRYING.items() if kind is _Carrying.EXCLUSIVE)

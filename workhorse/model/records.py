@@ -7,7 +7,7 @@ import msgspec
 
 from workhorse.model.queues import QueueRule, Served, describe_changes
 from workhorse.model.retries import SNOOZE
-from workhorse.model.states import CANCELLED, LATER, STARTED
+from workhorse.model.states import CANCELLED, FINISHED, LATER, STARTED, JobState
 from workhorse.model.times import brief
 from workhorse.schedules.declaration import ScheduleDeclaration
 
@@ -34,8 +34,9 @@ class Enqueued(msgspec.Struct, frozen=True):
     name: str
     queue: str | None
     priority: int
-    state: str = "waiting"
+    state: JobState = "waiting"
     created: bool = True
+    public_id: str | None = None  # Only a job with `result=True` has one, unless its enqueue gave it one.
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -46,7 +47,7 @@ class Progress(msgspec.Struct, frozen=True):
 class Job(msgspec.Struct, frozen=True):
     id: int
     name: str
-    state: str
+    state: JobState
     phase: str  # Like `state`, but a waiting job is "ready", "parked" or "later".
     queue: str | None
     priority: int
@@ -80,6 +81,12 @@ class Job(msgspec.Struct, frozen=True):
     result: Any = None  # As plain JSON values.
     progress: Progress | None = None
     will_retry: bool = False  # For `on_exception`: whether another attempt follows the one that failed.
+    public_id: str | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it has succeeded, failed for good, expired or been cancelled."""
+        return self.phase in FINISHED
 
     @property
     def is_snoozed(self) -> bool:

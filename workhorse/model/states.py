@@ -1,5 +1,7 @@
 """A row holds a *phase*. Users see a *state*, in which the three ways to wait are one."""
 
+from typing import Literal, cast
+
 from workhorse.model.errors import InvalidInput
 from workhorse.model.text import unknown
 
@@ -20,13 +22,15 @@ WAITING = (READY, PARKED, LATER)
 HELD = (STARTED, LOCKED)
 FINISHED = (FAILED, EXPIRED, CANCELLED, SUCCEEDED)
 
+JobState = Literal["waiting", "locked", "started", "succeeded", "failed", "expired", "cancelled"]
+
 STATES = ("waiting", LOCKED, STARTED, SUCCEEDED, FAILED, EXPIRED, CANCELLED)
 _GROUPS = {"waiting": WAITING, "due": (READY, PARKED), "later": (LATER,), "running": HELD, "finished": FINISHED}
 STATE_WORDS = (*STATES, "due", "later", "running", "finished")
 
 
-def state_of(phase: str) -> str:
-    return "waiting" if phase in WAITING else phase
+def state_of(phase: str) -> JobState:
+    return "waiting" if phase in WAITING else cast("JobState", phase)
 
 
 def phases_of(state: str) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import msgspec
 from sqlalchemy import delete, select, update
 
 from workhorse.batches import batch_rows
-from workhorse.core import attempt_rows, transitions
+from workhorse.core import attempt_rows, job_queries, transitions
 from workhorse.core.enqueue import NewJob
 from workhorse.core.expressions import job
 from workhorse.core.queues.settle import settle_or_nudge
@@ -241,7 +241,11 @@ def rerun(conn: Connection, id: int, arguments: str, changes: dict[str, Any], ac
     apply(conn, "cancel", [target._replace(batch_id=None)], actor)
     for why in schedule_rows.refuse_overlaps(conn, [(id, target.schedule)]).values():
         raise Refused(why)
-    (new,) = NewJob(target.name, options).insert(conn, [arguments])
+    # A client that holds the old public id follows the rerun, but must not see what other arguments lead to.
+    public_id = conn.scalar(select(job.public_id).where(job.id == id))
+    kept = [public_id] if public_id and _has_arguments(conn, id, arguments) else []
+    options = msgspec.structs.replace(options, is_public=public_id is not None)
+    (new,) = NewJob(target.name, options, kept).insert(conn, [arguments])
     if not new.created:  # The refusal rolls back what the enqueue has done to that twin.
         raise Refused(key_is_held(target, new.id))
     conn.execute(update(jobs).where(job.id == id).values(rerun_as=new.id, member_status=None))
@@ -249,6 +253,10 @@ def rerun(conn: Connection, id: int, arguments: str, changes: dict[str, Any], ac
     if target.batch_id:
         batch_rows.replace(conn, target.batch_id, id, new.id)
     return new.id
+
+
+def _has_arguments(conn: Connection, id: int, arguments: str) -> bool:
+    return job_queries.stored_arguments(conn, id) == arguments
 
 
 def _options_of_rerun(conn: Connection, id: int) -> JobOptions:

@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 
 from workhorse.core.attempt.attempt import Attempt, running
-from workhorse.core.job_queries import LARGEST_ID
+from workhorse.core.job_queries import LARGEST_ID, id_of
 from workhorse.core.queues.settle import load_settings
 from workhorse.db import forks
 from workhorse.db.connection import Connection
+from workhorse.model import public_ids
 from workhorse.model.errors import DatabaseError, InvalidInput, JobFailed, NotFound, Refused, SchemaError
-from workhorse.model.text import checked_number
+from workhorse.model.text import checked_number, shown
 from workhorse.model.times import Duration, optional_seconds
 from workhorse.results import endings
 from workhorse.results.endings import Standing
@@ -36,7 +37,8 @@ class Wait:
 
     def __init__(self, name: str, id: object, timeout: Duration | None) -> None:
         self.name = name
-        self.id = checked_number(getattr(id, "id", id), "a job's id", 0, LARGEST_ID)
+        self._sought = id if isinstance(id, str) else None  # A public id, until `look_up` has found its job.
+        self.id = checked_number(getattr(id, "id", id), "a job's id", 0, LARGEST_ID) if self._sought is None else 0
         self.timeout = optional_seconds(timeout, "timeout")
         self.deadline = time.monotonic() + (math.inf if self.timeout is None else self.timeout)
         self.was_seen = False
@@ -46,6 +48,15 @@ class Wait:
         job = running.get()
         self.within = job if job and job.outcome is None else None
         self.holds_write_lock = bool(self.within and self.within.holds_write_lock())
+
+    def look_up(self, conn: Connection) -> None:
+        """Finds the job of a public id. If there is none, that is the answer."""
+        if self._sought is None or self.answer.done():
+            return
+        if (id := id_of(conn, self._sought)) is None:
+            self.answer.set_result(NotFound(public_ids.unknown(self._sought, self._cause_of_absence())))
+        else:
+            self.id, self._sought = id, None
 
     def settle(self, standing: Standing | None) -> bool:
         """Gives the answer if there is one, and returns whether there is."""
@@ -61,13 +72,17 @@ class Wait:
     def _why_missing(self) -> str:
         if self.was_seen:
             return f"job {self.id} was deleted"
+        return f"there is no job {self.id}: {self._cause_of_absence()}"
+
+    def _cause_of_absence(self) -> str:
         if self.within:
-            return f"there is no job {self.id}: what a job enqueues exists only after its end, unless transaction=False"
-        return f"there is no job {self.id}: it was deleted, or the transaction that enqueued it has not committed"
+            return "what a job enqueues exists only after its end, unless transaction=False"
+        return "it was deleted, or the transaction that enqueued it has not committed"
 
     def timed_out(self, cause: object = None) -> TimeoutError:
+        which = self.id if self._sought is None else shown(self._sought)
         return TimeoutError(
-            f"job {self.id} {self.name} has not ended within {self.timeout:g} s" + f": {cause}" * bool(cause)
+            f"job {which} {self.name} has not ended within {self.timeout:g} s" + f": {cause}" * bool(cause)
         )
 
     def result(self) -> str | None:
@@ -185,6 +200,8 @@ class _Watchers(forks.ForkAware):
 
 def _look(conn: Connection, store: Store, waits: list[Wait]) -> None:
     """Most looks find that all still wait, which takes one statement."""
+    for one in waits:
+        one.look_up(conn)
     unchanged = endings.unfinished(conn, list({one.id for one in waits if one.was_seen}))
     others = [one for one in waits if not (one.was_seen and one.id in unchanged) and not one.answer.done()]
     standings = endings.standings(conn, list({one.id for one in others}))

@@ -114,6 +114,7 @@ jobs = _table(
     Column("member_status", SmallInteger),  # Only a batch's members have one, and so not its `then`.
     Column("runs_beside", SmallInteger),  # If set, `waits_for` is there only for version 0.2; see keys/unique_keys.py.
     Column("parent_id", BigInteger),  # The job that enqueued it.
+    Column("public_id", Name),  # One that is used again means its latest job.
     sqlite_autoincrement=True,
 )
 
@@ -138,6 +139,7 @@ by_slot = _job_index("by_slot", "slot_queue slot", jobs.c.slot_queue.is_not(None
 by_deadline = _job_index("by_deadline", "deadline", jobs.c.deadline.is_not(None))
 by_run = _job_index("by_run", "run_status schedule", jobs.c.run_status.is_not(None))
 by_member = _job_index("by_member", "member_status batch_id id", jobs.c.member_status.is_not(None))
+by_public_id = _job_index("by_public_id", "public_id id", jobs.c.public_id.is_not(None))
 by_parent = _job_index("by_parent", "parent_id id", jobs.c.parent_id.is_not(None))
 
 # Apart from jobs, since a write to its row would fail a job's own transaction under snapshot isolation.

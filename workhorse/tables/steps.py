@@ -54,6 +54,8 @@ STEPS: list[Step | None] = [
     schema.by_parent,
     schema.actions.c.undone_by,
     schema.undo_notes,
+    schema.jobs.c.public_id,
+    schema.by_public_id,
 ]
 
 

@@ -142,6 +142,7 @@ class OpenSandbox(Link):
             while not has_answer() and next(attempts, None):
                 pass
 
+        self.store.read(one.look_up)
         if not has_answer():
             self.store.read(one.refuse_deadlock, self.store)
         if not has_answer() and one.timeout != 0:

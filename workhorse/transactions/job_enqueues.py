@@ -66,7 +66,7 @@ class JobEnqueues:
             self._prepare_to_write()
             return write(entry)
         self._unwritten.append(entry)
-        return [new.receipt(id) for id in ids]
+        return new.receipts(ids)
 
     def _write_jobs(self, new: NewJob, argument_list: Sequence[str], entry: _Entry) -> list[Enqueued]:
         receipts = new.insert(self.conn, argument_list, outside=self._database, ids=entry.ids)

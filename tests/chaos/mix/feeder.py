@@ -38,6 +38,7 @@ OPTIONS = {
     "expires_after": (0.15, lambda dice, lot: _soon(dice)),
     "debounce_key": (0.3, lambda dice, lot: lot),
     "unique_key": (0.3, lambda dice, lot: lot),
+    "public_id": (0.1, lambda dice, lot: lot),
 }
 GIVEN_BY_HAND = ("session", "batch")
 _EXCLUDES = {"delay": "perform_at", "debounce_key": "unique_key"}
@@ -95,7 +96,7 @@ class Feeder:
     def _make_batch(self, lot, token, connection):
         dice, then, names, began = self._dice, None, frozenset(), time.monotonic()
         if dice.random() < 0.8:
-            handle, arguments, names = self._draw(lot, without=("debounce_key", "unique_key"))
+            handle, arguments, names = self._draw(lot, without=("debounce_key", "unique_key", "public_id"))
             then = handle.call(**arguments, follows=token)
         with self._app.batch(then=then, on_failure=dice.choice(["hold", "continue"]), session=connection) as batch:
             made = [NewBatch(batch.id, token, lot, bool(then), began, names)]

@@ -19,3 +19,5 @@ def wait_for_results(tour):
     app.jobs.cancel(id)
     assert store.read(endings.standings, [id])[id].failed
     app.jobs.delete(id)
+    for one in app.job(lambda: None, name="public", result=True).enqueue_many([{}, {}]):
+        assert app.jobs.delete(one.public_id).id == one.id

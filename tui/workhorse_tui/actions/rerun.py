@@ -79,6 +79,4 @@ class _Editor:
             console.report(error, "critical")
 
         rerun = partial(console.ops.jobs.rerun, job, changes, **options)
-        console.in_background(
-            rerun, lambda new: console.report(f"Edited job #{job.id}; it runs as #{new.id}"), refused
-        )
+        console.in_background(rerun, lambda new: console.report(f"Edited job #{job.id}; it runs as #{new.id}"), refused)

@@ -36,6 +36,11 @@ class CurrentJob:
         return self._attempt.claim.id
 
     @property
+    def public_id(self) -> str | None:
+        """The id that is meant for clients. Only a job with `result=True` has one, unless its enqueue gave it one."""
+        return self._attempt.claim.public_id
+
+    @property
     def name(self) -> str:
         return self._attempt.claim.name
 
