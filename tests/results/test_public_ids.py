@@ -96,3 +96,26 @@ def test_an_id_that_cannot_name_one_job_is_refused():
         job.options(public_id="one").enqueue_many([{}, {}])
     with pytest.raises(InvalidInput, match="takes no public_id"):
         job.options(public_id="one").call()
+
+
+def test_operators_take_one_and_a_text_is_never_a_number(app, echo):
+    receipt = echo.enqueue()
+    ticket = receipt.public_id
+    for action in (app.jobs.get, app.jobs.cancel, app.jobs.rerun):
+        with pytest.raises(NotFound, match=f"no job has the public id '{receipt.id}'"):
+            action(str(receipt.id))
+    assert not app.jobs.detail(ticket).job.is_finished and app.jobs.cancel(ticket).is_finished
+    assert app.jobs.reset(ticket).public_id == ticket
+    echo.enqueue()
+    assert [one.id for one in app.jobs.list(text=ticket)] == [receipt.id]
+    assert app.jobs.delete(ticket).id == receipt.id
+    with pytest.raises(NotFound, match=ticket):
+        app.jobs.get(ticket)
+
+
+def test_a_client_follows_a_rerun_only_with_its_own_arguments(app, echo):
+    ticket = echo.enqueue("acme").public_id
+    same = app.jobs.rerun(ticket, {"value": "acme"}, priority=3)
+    other = app.jobs.rerun(ticket, {"value": "globex"})
+    assert app.jobs.get(ticket).id == same.id == other.rerun_of and other.public_id not in (None, ticket)
+    assert app.jobs.rerun(app.job(lambda: None, name="plain").enqueue().id).public_id is None

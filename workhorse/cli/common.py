@@ -14,7 +14,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from workhorse.model.errors import InvalidInput
 from workhorse.model.moments import read_time
-from workhorse.model.text import shown, storable
+from workhorse.model.text import storable
 from workhorse.model.times import aware, brief, seconds
 from workhorse.model.values import as_id
 
@@ -114,10 +114,10 @@ def instant(text: str, option: str) -> datetime:
     return aware(read_time(text, option), option)
 
 
-def job_id(text: str) -> int:
-    if (id := as_id(str(text))) is None:
-        raise typer.BadParameter(f"{shown(text)} is not a job's id, such as 12 or #12")
-    return id
+def job_id(text: str) -> int | str:
+    """Reads a job's number, such as 12 or #12. Any other text is a public id."""
+    id = as_id(str(text))
+    return text if id is None else id
 
 
 def _remember(ctx: Context, param: typer.CallbackParam, value: Any) -> None:

@@ -45,6 +45,7 @@ def enqueue(
     retries: Annotated[int | None, Option(metavar="N", help="Further attempts after a failure.")] = None,
     timeout: Annotated[str | None, Option(metavar="DURATION", help="Stop it after this long.")] = None,
     unique_key: Annotated[str | None, Option(metavar="KEY", help="Only if no unfinished NAME has this key.")] = None,
+    public_id: Annotated[str | None, Option(metavar="TEXT", help="Your own id for it.")] = None,
     wait: Annotated[bool, Option("--wait", help="Wait for its end, and print its result as JSON.")] = False,
     wait_timeout: Annotated[
         str | None, Option(metavar="DURATION", help="Wait no longer than this, and then exit with 124.")
@@ -79,7 +80,7 @@ def enqueue(
     elif as_json:
         output.show_json(receipt)
     elif receipt.created:
-        output.say(f"job {receipt.id} {receipt.name}: enqueued")
+        output.say(f"job {receipt.id} {receipt.name}: enqueued" + f", as {receipt.public_id}" * bool(receipt.public_id))
     else:
         output.say(f"job {receipt.id} {receipt.name}: holds this unique key, so nothing was enqueued")
 

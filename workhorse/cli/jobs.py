@@ -34,8 +34,11 @@ commands = Commands(
     "List, inspect, reset, rerun, cancel and delete jobs.", "jobs list --state failed", "jobs reset 8812"
 )
 
-Id = Annotated[int, Argument(metavar="ID", parser=job_id)]
-Ids = Annotated[list[int] | None, Argument(metavar="ID", parser=job_id, help="Instead of a filter.")]
+# An id is an int or a str, and typer takes no union of those.
+Id = Annotated[Any, Argument(metavar="ID", parser=job_id, help="Its number or its public id.")]
+Ids = Annotated[
+    list[Any] | None, Argument(metavar="ID", parser=job_id, help="Numbers or public ids, instead of a filter.")
+]
 Everything = Annotated[bool, Option("--all", help="With no id and no filter: every job that this applies to.")]
 Force = Annotated[bool, Option("--force", help="Also locked and started jobs, whose worker may be alive.")]
 Reveal = Annotated[bool, Option("--reveal", help="Do not mask secrets in arguments, meta and results.")]
@@ -47,9 +50,7 @@ _DONE: dict["Verb", str] = {"reset": "reset", "fail": "marked as failed", "cance
 @also_takes(filter_options)
 def list_jobs(
     ctx: Context,
-    after: Annotated[
-        int | None, Option(metavar="ID", parser=job_id, help="Go on after this job, the last of a page.")
-    ] = None,
+    after: Annotated[Any, Option(metavar="ID", parser=job_id, help="Go on after this job, the last of a page.")] = None,
     limit: Limit = 100,
     as_json: AsJson = False,
     reveal: Reveal = False,
@@ -135,7 +136,7 @@ def rerun(
     config = settings(ctx)
     app = ctx.with_resource(contextlib.closing(config.full_app() if arguments else config.operator_app()))
     new = app.jobs.rerun(id, arguments, queue=queue, priority=priority)
-    output.say(f"job {id} {new.name}: runs again as job {new.id}")
+    output.say(f"job {new.rerun_of} {new.name}: runs again as job {new.id}")
 
 
 @commands.add("reset", "jobs reset 8812 --force", "jobs reset --state failed --error SMTPConnectError --yes")
@@ -188,13 +189,13 @@ def _change(ctx: Context, verb: "Verb", where: "JobFilter", force: bool = False)
     return _change_all(app, verb, where, force, ask=not ctx.params["yes"])
 
 
-def _change_one(app: "Workhorse", verb: "Verb", id: int, force: bool) -> int:
+def _change_one(app: "Workhorse", verb: "Verb", id: int | str, force: bool) -> int:
     try:
         job = app.jobs.reset(id, force=force) if verb == "reset" else getattr(app.jobs, verb)(id)
     except (NotFound, Refused) as error:
         output.warn(error)
         return 1
-    output.say(f"job {id} {job.name}: {'asked to stop' if job.state == 'started' else _DONE[verb]}")
+    output.say(f"job {job.id} {job.name}: {'asked to stop' if job.state == 'started' else _DONE[verb]}")
     return 0
 
 
@@ -228,6 +229,7 @@ def _show_job(detail: "JobDetail", reveal: bool) -> None:
         {
             "job": f"{job.id} {job.name}",
             "state": job.state + (f": {detail.explanation}" if detail.explanation else ""),
+            "public id": job.public_id,
             "description": job.description,
             "arguments": "(unreadable)" if job.arguments is None else as_text(job.arguments),
             "meta": as_text(job.meta) if job.meta else None,

@@ -93,7 +93,7 @@ def _texts(where: JobFilter) -> Conditions:
         choices = [job.id == int(digits)] if digits.isdecimal() and int(digits) <= LARGEST_ID else []
         if not choices or digits == word:
             texts = (job.name, job.queue, job.description, job.error, job.unique_key, job.arguments)
-            choices += [column.icontains(word, autoescape=True) for column in texts]
+            choices += [column.icontains(word, autoescape=True) for column in texts] + [job.public_id == word]
         yield or_(*choices)
     if where.message is not None:
         yield job.error_type.is_not(None)

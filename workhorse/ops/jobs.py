@@ -10,6 +10,7 @@ from workhorse.arguments import edits
 from workhorse.core import action_log, job_queries
 from workhorse.core.liveness import worker_rows
 from workhorse.db.connection import BATCH, Connection
+from workhorse.model import public_ids
 from workhorse.model.definitions import COMMAND_PREFIX, JobDefinition
 from workhorse.model.errors import InvalidInput, NotFound, Refused
 from workhorse.model.filters import FilterOptions, JobFilter
@@ -46,7 +47,8 @@ class BulkResult(NamedTuple):
 class Jobs(Operations):
     """`app.jobs`. Filters are keywords (`state="failed", queue="mail"`) or a `JobFilter`.
 
-    An action takes an id or a `Job`. Given a `Job`, it is refused if the job has changed since it was read.
+    An id is a job's number, or as a text its public id. An action also takes a `Job`, and is then refused if the job
+    has changed since it was read.
     """
 
     def __init__(
@@ -55,20 +57,20 @@ class Jobs(Operations):
         super().__init__(store, announce)
         self._definitions = definitions or {}
 
-    def get(self, id: int) -> Job:
+    def get(self, id: int | str) -> Job:
         return self._store.read(lambda conn: result_rows.add_to(conn, _get(conn, id)))
 
-    def detail(self, id: int, *, limit: int | None = None) -> JobDetail:
+    def detail(self, id: int | str, *, limit: int | None = None) -> JobDetail:
         """The job with its attempts, log and progress, and why it waits. `limit` keeps the latest attempts."""
 
         def read(conn: Connection) -> JobDetail:
             job, view = result_rows.add_to(conn, _get(conn, id)), SystemView(conn)
-            history = job_queries.history(conn, id, checked_limit(limit))
+            history = job_queries.history(conn, job.id, checked_limit(limit))
             return JobDetail(job, history, explain_job(view, job, history), view.now)
 
         return self._store.read(read)
 
-    def stack(self, id: int, timeout: Duration = 5, *, abandoned: bool = False) -> Stack:
+    def stack(self, id: int | str, timeout: Duration = 5, *, abandoned: bool = False) -> Stack:
         """Asks the job's worker, on any host, where its code is now. Raises `Refused` with the reason if it cannot.
 
         A thread that goes on after its job was reset or failed has a stack too. If the job runs again meanwhile,
@@ -93,24 +95,24 @@ class Jobs(Operations):
     ) -> Count:
         return self._store.read(job_queries.count, _narrowed(where, filters), cap)
 
-    def reset(self, job: int | Job, *, force: bool = False) -> Job:
+    def reset(self, job: int | str | Job, *, force: bool = False) -> Job:
         """Lets a job wait again, in its old place. A locked or started one needs `force`: its worker may be alive."""
         return self._act_on_one("reset", job, force)
 
-    def fail(self, job: int | Job) -> Job:
+    def fail(self, job: int | str | Job) -> Job:
         """Mark a locked or started job as failed, with no retry."""
         return self._act_on_one("fail", job)
 
-    def cancel(self, job: int | Job) -> Job:
+    def cancel(self, job: int | str | Job) -> Job:
         """A started job is asked to stop, and stays started until it does."""
         return self._act_on_one("cancel", job)
 
-    def delete(self, job: int | Job) -> Job:
+    def delete(self, job: int | str | Job) -> Job:
         return self._act_on_one("delete", job)
 
     def rerun(
         self,
-        job: int | Job,
+        job: int | str | Job,
         arguments: Mapping[str, Any] | str | None = None,
         *,
         queue: str | None = None,
@@ -121,14 +123,14 @@ class Jobs(Operations):
         The new one has all the options of the old, and takes its place in a batch.
         `arguments` holds JSON values for those that change; a masked value stays as it is. The queue "-" is none.
         """
-        id: Any = getattr(job, "id", job)
         changes = edits.parse(arguments)
         options = {name: value for name, value in (("queue", queue), ("priority", priority)) if value is not None}
 
         def act(conn: Connection) -> Job:
-            before, actor = _get(conn, id), current_actor()
+            before, actor = _get(conn, getattr(job, "id", job)), current_actor()
+            id = before.id
             job_actions.lock_key_for_rerun(conn, before)
-            _lock_as_shown(conn, job)
+            _lock_as_shown(conn, id, job)
             stored, changed = edits.edited(job_queries.stored_arguments(conn, id) or "", changes)
             if definition := self._definitions.get(before.name):
                 definition.codec.call(lambda *args, **kwargs: None, stored)
@@ -192,12 +194,11 @@ class Jobs(Operations):
                     progress(result.changed + result.skipped)
         return result
 
-    def _act_on_one(self, verb: Verb, shown: int | Job, force: bool = False) -> Job:
-        id: Any = getattr(shown, "id", shown)
-
+    def _act_on_one(self, verb: Verb, shown: int | str | Job, force: bool = False) -> Job:
         def act(conn: Connection) -> Job:
-            before, actor = _get(conn, id), current_actor()
-            targets = _lock_as_shown(conn, shown)
+            before, actor = _get(conn, getattr(shown, "id", shown)), current_actor()
+            id = before.id
+            targets = _lock_as_shown(conn, id, shown)
             for why in job_actions.apply(conn, verb, targets, actor, force=force).values():
                 raise Refused(f"cannot {verb} job {id}: {why}")
             was = f"was {before.state}" + (f", held by {before.owner}" if before.phase in HELD else "")
@@ -209,8 +210,7 @@ class Jobs(Operations):
         return result
 
 
-def _lock_as_shown(conn: Connection, shown: Any) -> list[job_actions.LockedJob]:
-    id = getattr(shown, "id", shown)
+def _lock_as_shown(conn: Connection, id: int, shown: object) -> list[job_actions.LockedJob]:
     if not (targets := job_actions.lock(conn, [id])):
         raise NotFound(f"there is no job {id}: it has just been deleted")
     for target in targets:
@@ -233,7 +233,11 @@ def _narrowed(where: JobFilter | None, filters: FilterOptions) -> JobFilter:
     return (where or JobFilter()).narrowed(filters)
 
 
-def _get(conn: Connection, id: int) -> Job:
+def _get(conn: Connection, id: Any) -> Job:
+    if isinstance(id, str):
+        if (found := job_queries.id_of(conn, id)) is None:
+            raise NotFound(public_ids.unknown(id))
+        id = found
     for job in job_queries.get(conn, [checked_number(id, "a job's id", 0, job_queries.LARGEST_ID)], whole=True):
         return job
     raise NotFound(f"there is no job {id}")
