@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
+import msgspec
+
 from workhorse.arguments.signatures import is_lazy
 from workhorse.batches.records import Call
 from workhorse.handles import JobHandle, definition_of
@@ -123,12 +125,17 @@ class Declaring(ABC):
     ) -> None:
         """Run a program on a schedule. A text goes to a shell; a list is run as it is."""
         with self._declaring(key):
+            if host := declaration.host_of_its_own(options):
+                key = declaration.name_on_host(key, host)
+                if key in self.registry.schedules:
+                    raise InvalidInput("this key is declared twice")
             name = checked_name(COMMAND_PREFIX + key, 'the key with its "command:"')
             refuse_unknown("option", options, CommandScheduleOptions.__annotations__)
             given: dict[str, Any] = dict(options)
             program = Command.of(command, **{one: given.pop(one) for one in options if one in _COMMAND_OPTIONS})
             mail_output = given.pop("mail_output", False)
-            declared = declaration.declare(name, "{}", JobOptions(), given)
+            given.pop("per_host", None)
+            declared = msgspec.structs.replace(declaration.declare(name, "{}", JobOptions(), given), for_host=host)
             self.registry.alerting.set_for_schedule(key, alert_to=options.get("alert_to"), mail_output=mail_output)
             self.registry.add_command(key, declared, program)
 

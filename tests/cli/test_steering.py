@@ -69,8 +69,9 @@ def test_schedules_are_steered_by_url_alone(operator, app):
 
 def test_preview_follows_daylight_saving(cli):
     line = ("schedules", "preview", "30 2 * * *", "--timezone", "Europe/Zurich", "--after", "2027-03-27T00:00Z")
-    assert cli(*line, "--count", 2, "--json").json == ["2027-03-27T02:30:00+01:00", "2027-03-29T02:30:00+02:00"]
-    assert "2027-03-28T03:00:00+02:00" in cli(*line, "--dst-gap", "run").out
+    skipping = cli(*line, "--count", 2, "--dst-gap", "skip", "--json")
+    assert skipping.json == ["2027-03-27T02:30:00+01:00", "2027-03-29T02:30:00+02:00"]
+    assert "2027-03-28T03:00:00+02:00" in cli(*line).out
     assert "never occurs" in cli("schedules", "preview", "0 0 30 2 *").complaint
     assert "Mars" in cli("schedules", "preview", "@daily", "--timezone", "Mars/Base").complaint
 

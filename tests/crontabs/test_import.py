@@ -194,7 +194,7 @@ def test_no_text_leaves_its_string_or_drives_a_terminal(imported):
     assert [(one["command"], one["stdin"], one["env"][name]) for one, name in zip(found, names, strict=True)] == [
         (text, text + "\n", text) for text in texts
     ]
-    assert all(one.keys() == {"cron", "command", "stdin", "cwd", "env"} for one in found)
+    assert all(one.keys() == {"cron", "command", "stdin", "cwd", "env", "per_host"} for one in found)
     assert not re.search("[\0-\t\x0b-\x1f\x7f-\x9f\u2028\u202e]", imported.result.out + imported.result.err)
 
 

@@ -98,10 +98,11 @@ def test_a_changed_every_still_counts_from_the_last_run(every, next_in):
     assert position == Position(NOON + next_in * HOUR)
 
 
-def test_commands_run_after_a_gap_in_the_clocks_and_jobs_do_not():
+def test_commands_and_jobs_run_after_a_gap_in_the_clocks_unless_told_to_skip():
     eve, zurich = datetime(2027, 3, 27, 12, tzinfo=UTC), {"cron": "30 2 * * *", "timezone": "Europe/Zurich"}
     assert catch_up.upcoming(schedule(job="command:x", **zurich), eve) == datetime(2027, 3, 28, 1, tzinfo=UTC)
-    assert catch_up.upcoming(schedule(**zurich), eve) == datetime(2027, 3, 29, 0, 30, tzinfo=UTC)
+    assert catch_up.upcoming(schedule(**zurich), eve) == datetime(2027, 3, 28, 1, tzinfo=UTC)
+    assert catch_up.upcoming(schedule(**zurich, dst_gap="skip"), eve) == datetime(2027, 3, 29, 0, 30, tzinfo=UTC)
 
 
 @pytest.mark.parametrize(

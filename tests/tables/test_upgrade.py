@@ -180,7 +180,8 @@ def test_an_upgrade_that_is_interrupted_at_each_statement_changes_nothing_for_th
     assert released.resting_rows() == before
 
     digest = new.registry.schedules["digest"]
-    assert new.schedules.get("digest").declaration == digest
+    assert new.schedules.get("digest").declaration == msgspec.structs.replace(digest, has_default_dst_gap=False)
+    assert digest.dst_gap == "run" and digest.matches(new.schedules.get("digest").declaration.fingerprint(None))
     assert {worker.schedules.get("digest") for worker in new.workers.list()} == {None, digest.fingerprint(None)}
     released.ends_with_nothing_lost(new)
     assert_equals_fresh(engine, new)

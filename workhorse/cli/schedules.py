@@ -73,7 +73,9 @@ def _as_json(schedule: "Schedule", now: datetime, fleet: "list[WorkerInfo]") -> 
     declared = fields.pop("declaration")
     options = {name: getattr(schedule.declaration.options, name) for name in ("queue", "priority", "description")}
     declared["params"] = masked(json.loads(declared.pop("arguments")))
-    del declared["options"]
+    declared["dst_gap"] = schedule.declaration.dst_gap
+    for name in ("options", "stored_dst_gap", "has_default_dst_gap"):
+        declared.pop(name, None)
     if schedule.declaration.is_at_boot:
         fields["next_at"] = None
     return fields | declared | options | {"undeclared": is_undeclared(schedule.key, fleet)}
@@ -175,9 +177,7 @@ def preview(
     timezone: Annotated[str | None, Option(metavar="ZONE", help="By default, this host's.")] = None,
     after: Annotated[str | None, Option(metavar="ISO", help="By default, now.")] = None,
     count: Annotated[int, Option("--count", "--limit", min=1, max=100_000, metavar="N", help="How many.")] = 5,
-    dst_gap: Annotated[
-        Literal["skip", "run"], Option(help="For a time that the clocks skip. Commands default to run.")
-    ] = "skip",
+    dst_gap: Annotated[Literal["skip", "run"], Option(help="For a time that the clocks skip.")] = "run",
     as_json: AsJson = False,
 ) -> None:
     """Show when a cron expression occurs. It needs no database."""

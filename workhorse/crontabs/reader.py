@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from workhorse.crontabs import mail, shell, syntax
+from workhorse.crontabs import mail, rewriting, shell, syntax
 from workhorse.crontabs.writer import Item, Remark, ScheduleTable
 from workhorse.model.errors import InvalidInput
 from workhorse.model.text import shown
@@ -117,9 +117,9 @@ class _Reader:
         env = _CRON_SETS | {"HOME": home} | self.variables | {"LOGNAME": login}
         if not self.is_system:
             self._look_for_user_column(entry.command, env["PATH"])
-        options: dict[str, Any] = {"cron": self._when(entry.when), "command": entry.command}
-        if shell.has_pipe(entry.command) and env["SHELL"] in _PLAIN_SHELLS:
-            env["SHELL"], options["command"] = self._under_bash(entry.command, env["SHELL"])
+        options: dict[str, Any] = {"cron": self._when(entry.when), "command": self._command(entry, env)}
+        if shell.has_pipe(options["command"]) and env["SHELL"] in _PLAIN_SHELLS:
+            env["SHELL"], options["command"] = self._under_bash(options["command"], env["SHELL"])
         self._remark_on(entry)
         options |= {
             "stdin": entry.stdin,
@@ -129,15 +129,32 @@ class _Reader:
             "cwd": self._folder(env["HOME"]),
         }
         given = {key: value for key, value in options.items() if value}
-        return ScheduleTable(self._name(entry), given | self._mail(), env)
+        return ScheduleTable(self._name(entry), shell.program_and_argument(entry.command)[1], given | self._mail(), env)
+
+    def _command(self, entry: syntax.CronLine, env: dict[str, str]) -> str:
+        """Returns the command, changed where it would otherwise be less healthy than under cron."""
+        command, is_at_boot = entry.command, entry.when == "@reboot"
+        if os.path.basename(env["SHELL"]) not in ("sh", "dash", "bash", "ksh", "zsh"):
+            return command
+        if rewriting.leaves_a_process(command):
+            if (is_at_boot or rewriting.revives_a_process(command)) and shutil.which("setsid", path=env["PATH"]):
+                self._say(
+                    "it starts a service, which setsid lets outlive a restart. Its output and status are not kept"
+                )
+                return rewriting.detached(command, env["SHELL"])
+            self._say("a run lasts until what the & leaves in the background has ended, and a restart may end that")
+            return command
+        if is_at_boot:
+            self._say("if this starts a service that never exits, add & and import it again, or a restart ends it")
+        if (harmless := rewriting.with_harmless_statuses(command)) != command:
+            self._say(
+                "|| is added so that a test that says no, or a filter such as grep that finds nothing, fails no run"
+            )
+        return harmless
 
     def _remark_on(self, entry: syntax.CronLine) -> None:
         if entry.stdin:
             self._say(r"a bare % ends the command, and the rest is its input, as in cron. A plain % is written \%")
-        if shell.ends_in_background(entry.command):
-            self._say("a run lasts until what the & leaves in the background has ended")
-        if shell.may_end_at_test(entry.command):
-            self._say("the run fails when its first test does. If that is normal, set success_codes = [0, 1]")
         if shell.discards_errors(entry.command):
             self._say_once("errors that go to /dev/null are not kept, so a failed run shows only its exit status")
 

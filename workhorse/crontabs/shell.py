@@ -1,5 +1,6 @@
 """What can be told from a shell command without running it."""
 
+import itertools
 import re
 from pathlib import PurePosixPath
 
@@ -16,23 +17,28 @@ _PREPARES = re.compile(
 # These run a program that follows among their arguments.
 _WRAPS = re.compile(
     r"if|then|elif|else|do|exec|time|env|nice|ionice|nohup|setsid|timeout|flock|chronic|cronic|sudo|run-one|run-parts"
-    r"|(ba|da|z)?sh|(python|php|perl|ruby|node)[\d.]*"
+    r"|su|runuser|(ba|da|z)?sh|(python|php|perl|ruby|node)[\d.]*"
 )
+_QUOTES = "'\""
+_SHELL_IN_SHELL = re.compile(
+    r"(?<![^\s;&|(])(?:[\w/]*/)?(?P<shell>su|runuser|flock|(?:ba|da|z)?sh)(?:\s+[^\s;&|'\"]+){0,6}?\s+-l?c\s+"
+    r"""(?P<text>'[^']*'|"[^"]*"|[^\s;&|'"]+)"""
+)
+# These run the program that follows in an environment or a container.
+_RUNS_IN = re.compile(
+    r"(?<!\S)(?:[\w/.~-]*/)?(?:(?:poetry|pipenv|uv|pdm) run|bundle exec"
+    r"|(?:docker|podman)(?:[ -]compose(?: -f \S+)?)? exec(?: -[uwe] \S+| -\S+)* \S+)\s"
+)
+_HAS_SUBCOMMANDS = re.compile(
+    r"manage|django-admin|flask|artisan|console|occ|wp|drush|magento|rake|rails|make|npm|yarn|composer"
+    r"|git|docker|docker-compose|podman|systemctl|apt|apt-get|certbot|borg|restic|rclone|zfs|zpool|aws"
+)
+_PLAIN_WORD = re.compile(r"[a-z][a-z_:-]{0,39}")
 _OPTION_NUMBER_OR_VARIABLE = re.compile(r"-.*|[\d.]+[smhd]?|\w+=.*|[!{}]|\$\{?\w+\}?")
 
 
 def has_pipe(command: str) -> bool:
     return bool(re.search(r"(?<![|>])\|(?!\|)", _bare(command)))
-
-
-def ends_in_background(command: str) -> bool:
-    return _bare(command).rstrip().endswith("&")
-
-
-def may_end_at_test(command: str) -> bool:
-    """Whether it has the form `test … && work`, which exits with 1 when there is nothing to do."""
-    bare = _bare(command)
-    return bool(re.match(r"(\[|test|command -v)\s[^;|]*&&", bare)) and "||" not in bare
 
 
 def discards_errors(command: str) -> bool:
@@ -51,21 +57,45 @@ def echoes_escapes(command: str) -> bool:
 
 
 def program_name(command: str) -> str:
-    """Returns the name of the program or script that does the work, or an empty text. Arguments may be secrets."""
-    text = _QUOTED_OR_COMMENT.sub(lambda match: _as_one_word(match[0]), command)
+    """Returns the name of the program or script that does the work, with its subcommand, or an empty text."""
+    return program_and_argument(command)[0]
+
+
+def program_and_argument(command: str) -> tuple[str, str]:
+    """Also returns the first argument, if it is a plain word. Any other argument may be a secret."""
+    text = _QUOTED_OR_COMMENT.sub(lambda match: _as_one_word(match[0]), _SHELL_IN_SHELL.sub(_inner_text, command))
     wrapper = ""
-    for part in re.split(r"[;&|()]", _NOT_A_WORD.sub("", text)):
-        words = (word for word in part.split() if not _OPTION_NUMBER_OR_VARIABLE.fullmatch(word))
-        for word in words:
+    for part in re.split(r"[;&|()]", _RUNS_IN.sub(" ", _NOT_A_WORD.sub("", text))):
+        words = part.split()
+        while words:
+            word = words.pop(0)
             name = PurePosixPath(word).name or word
+            if _OPTION_NUMBER_OR_VARIABLE.fullmatch(word):
+                continue
             if _PREPARES.fullmatch(name):
                 break
             if not _WRAPS.fullmatch(name):
-                return re.sub(r"\.(sh|bash|py|php|pl|rb|js)$", "", name)
+                return _with_argument(re.sub(r"\.(sh|bash|py|php|pl|rb|js)$", "", name), words)
             wrapper = name
-            if name == "flock" or (name == "sudo" and " -u " in part):
-                next(words, None)  # This is the lock file, or the user.
-    return wrapper
+            if name == "flock" or (name in ("sudo", "runuser") and " -u " in part):
+                # The next word that is no option is the lock file, or the user.
+                words = list(itertools.dropwhile(_OPTION_NUMBER_OR_VARIABLE.fullmatch, words))[1:]
+    return wrapper, ""
+
+
+def _with_argument(program: str, words: list[str]) -> tuple[str, str]:
+    if not _HAS_SUBCOMMANDS.fullmatch(program):
+        return program, next(filter(_PLAIN_WORD.fullmatch, words[:1]), "")
+    # A word that follows a bare option may be that option's value.
+    free = (word for before, word in itertools.pairwise(["", *words]) if not re.fullmatch(r"-[^=]*", before))
+    subcommand, argument, *_ = [*filter(_PLAIN_WORD.fullmatch, free), "", ""]
+    return f"{program} {subcommand}".strip(), argument
+
+
+def _inner_text(match: re.Match[str]) -> str:
+    """Turns `su joe -c 'work'` into `work; su`, so that `su` is the name only if the text has no other."""
+    inner = match["text"]
+    return f"; {inner[1:-1] if inner[0] in _QUOTES else inner}; {match['shell']} "
 
 
 def _as_one_word(quoted: str) -> str:

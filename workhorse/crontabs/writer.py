@@ -18,6 +18,8 @@ _HEADER = """\
 # Unlike under cron, a command without `user` also sees the variables of the daemon.
 
 [defaults]
+# As under cron, each host runs its own lines, even if several share a database.
+per_host = true
 # Unlike under cron, a run that was missed is made up once, and a run waits for the one before it.
 # For cron's ways, remove the # from these three lines:
 # catch_up = "skip"
@@ -44,6 +46,7 @@ class ScheduleTable:
     """A [schedules.KEY] table. Its key is made from `name`, which others may share."""
 
     name: str
+    argument: str  # A word that may tell it from its namesakes.
     options: dict[str, Any]
     env: dict[str, str]
 
@@ -83,7 +86,8 @@ def _default_env(schedules: Sequence[ScheduleTable]) -> dict[str, str]:
 
 def _keys(schedules: Sequence[ScheduleTable]) -> Iterator[str]:
     """Yields each schedule's key. Namesakes get a digest and no number, so a moved line takes no other's history."""
-    names = [_slug(one.name) for one in schedules]
+    programs = Counter(_slug(one.name) for one in schedules)
+    names = [_slug(f"{one.name} {one.argument}" if programs[_slug(one.name)] > 1 else one.name) for one in schedules]
     namesakes, taken = Counter(names), Counter[str]()
     for key, schedule in zip(names, schedules, strict=True):
         if namesakes[key] > 1:

@@ -117,6 +117,14 @@ def redeclared(old: ScheduleDeclaration, new: ScheduleDeclaration, position: Pos
     return Position(next_at, (position.due_at, *carried[1:]) if carried else (), position.spent)
 
 
+def put_back(schedule: ScheduleDeclaration, position: Position, removed_at: datetime, now: datetime) -> Position:
+    """Passes over the time since a schedule was removed. What was due before that stays due."""
+    if position.next_at > now:
+        return position
+    carried = passed(schedule, position, removed_at, schedule.max_catch_up + MOST_COUNTED)
+    return Position(upcoming(schedule, now), tuple(carried), position.spent)
+
+
 def is_ahead(schedule: ScheduleDeclaration, position: Position, now: datetime) -> bool:
     """Whether the stored next occurrence lies beyond the true one, as it does after the clock has stepped back."""
     return position.next_at > now and position.next_at > upcoming(schedule, now + _CLOCK_TOLERANCE)

@@ -1,6 +1,7 @@
 """Schedule declarations, checked before anything starts."""
 
 import random
+import socket
 import zlib
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
@@ -26,9 +27,21 @@ AT_BOOT = "@reboot"
 _COMMAND_BITS = 20
 
 
-def name_on_host(command_name: str, host: str) -> str:
-    """Returns the name of an @reboot command's run, which only that host's workers know."""
-    return f"{command_name}@{host}"
+def name_on_host(name: str, host: str) -> str:
+    """Returns the name of an @reboot command's run, or the key of a `per_host` schedule. Only that host knows it."""
+    return f"{name}@{host}"
+
+
+def host_of_its_own(options: Mapping[str, Any]) -> str | None:
+    """Returns this host's name if the command is to have a schedule for each host.
+
+    One with `host` runs on that host alone, and @reboot already runs on each.
+    """
+    per_host = options.get("per_host", False)
+    if not isinstance(per_host, bool):
+        raise InvalidInput(f"per_host must be true or false, not {per_host!r:.60}")
+    is_at_boot = str(options.get("cron")).strip().lower() == AT_BOOT
+    return socket.gethostname() if per_host and options.get("host") is None and not is_at_boot else None
 
 
 class ScheduleOptions(CommonOptions, total=False):
@@ -49,6 +62,7 @@ class ScheduleOptions(CommonOptions, total=False):
 
 class CommandScheduleOptions(ScheduleOptions, CommandOptions, total=False):
     mail_output: bool
+    per_host: bool
 
 
 class ScheduleDeclaration(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -64,7 +78,7 @@ class ScheduleDeclaration(msgspec.Struct, frozen=True, kw_only=True, omit_defaul
     cron: str | None
     every: float | None
     timezone: str
-    dst_gap: Literal["skip", "run"]
+    stored_dst_gap: Literal["skip", "run"] = msgspec.field(name="dst_gap")  # Read `dst_gap` instead.
     catch_up: Literal["run_once", "run", "skip"]
     max_catch_up: int
     grace: float | None
@@ -73,9 +87,17 @@ class ScheduleDeclaration(msgspec.Struct, frozen=True, kw_only=True, omit_defaul
     alert_after: int | None
     expect_success_within: float | None
     jitter: float | None = None
+    # Version 0.2 stored "skip" for a Python job that gave no `dst_gap`. So do we, or workers of the two versions would
+    # take the same declaration for a conflict. This says that it was not given, and is no part of the fingerprint.
+    has_default_dst_gap: bool = False
+    for_host: str | None = None  # With `per_host`, the one host that declares it.
     # These two are only displayed. Nothing is ever run from a row.
     program: str | None = None
     command: str | None = None
+
+    @property
+    def dst_gap(self) -> Literal["skip", "run"]:
+        return "run" if self.has_default_dst_gap else self.stored_dst_gap
 
     @property
     def is_at_boot(self) -> bool:
@@ -118,7 +140,9 @@ class ScheduleDeclaration(msgspec.Struct, frozen=True, kw_only=True, omit_defaul
 
     def fingerprint(self, command: Command | None) -> int:
         program = zlib.crc32(repr(command and command.identity).encode())
-        declared = msgspec.json.encode(msgspec.structs.replace(self, program=None, command=None))
+        declared = msgspec.json.encode(
+            msgspec.structs.replace(self, program=None, command=None, has_default_dst_gap=False)
+        )
         return zlib.crc32(declared) << _COMMAND_BITS | program % (1 << _COMMAND_BITS)
 
     def matches(self, fingerprint: int) -> bool:
@@ -141,8 +165,8 @@ def declare(job: str, arguments: str, defaults: JobOptions, given: Mapping[str, 
     for name in ("cron", "timezone"):
         if not isinstance(given.get(name), str | None):
             raise InvalidInput(f"{name} must be a text, not {given[name]!r:.60}")
-    gaps = ("run", "skip") if job.startswith(COMMAND_PREFIX) else ("skip", "run")
-    dst_gap = _choice(given, "dst_gap", gaps)
+    dst_gap = _choice(given, "dst_gap", ("run", "skip"))
+    has_default_dst_gap = "dst_gap" not in given and not job.startswith(COMMAND_PREFIX)
     is_at_boot = cron is not None and cron.strip().lower() == AT_BOOT
     if cron is None or is_at_boot:  # UTC is stored, so that workers in different zones declare the same.
         from workhorse.model.zones import load_zone
@@ -170,7 +194,8 @@ def declare(job: str, arguments: str, defaults: JobOptions, given: Mapping[str, 
         options=defaults.updated({name: given[name] for name in CommonOptions.__annotations__ if name in given}),
         cron=expression,
         timezone=timezone,
-        dst_gap=dst_gap,
+        stored_dst_gap="skip" if has_default_dst_gap else dst_gap,
+        has_default_dst_gap=has_default_dst_gap and cron is not None,
         catch_up=catch_up,
         max_catch_up=checked_number(given.get("max_catch_up", 10), "max_catch_up", 1, 10_000),
         overlap=overlap,

@@ -17,20 +17,20 @@ from workhorse.tables import rows
 from workhorse.tables.schema import boots
 
 
-def write(conn: Connection, declared: Registry, new_keys: Collection[str], rewrite: bool) -> None:
+def write(conn: Connection, declared: Registry, new_keys: Collection[str], rewrite: bool) -> bool:
     """Writes the schedules with `new_keys`. With none, it renews them all, which shows that they are still in use.
 
-    Either way, it notes which schedules belong to this application.
+    Either way, it notes which schedules belong to this application, and returns what `note_removed` does.
     """
     ours = {key: declared.schedules[key] for key in new_keys or declared.schedules}
     schedule_rows.declare(conn, ours, rewrite=rewrite and bool(new_keys))
     retirement.note_owner(conn, declared.application(), declared.schedules)
-    if rewrite:
-        retirement.note_removed(conn, declared.application(), declared.schedules)
+    is_removing = rewrite and retirement.note_removed(conn, declared.application(), declared.schedules)
     for key in sorted(key for key in new_keys if ours[key].is_at_boot):
         command, local_name = declared.commands.get(ours[key].job), declared.local_names.get(ours[key].job)
         if command is None or command.runs_here():
             fire_at_boot(conn, key, socket.gethostname(), _this_boot(), local_name)
+    return is_removing
 
 
 def _this_boot() -> str:

@@ -21,7 +21,8 @@ _MOST_DETAILS = 5
 def find(view: SystemView) -> Iterator[Problem]:
     """One outage drops the occurrences of many schedules, so there is one problem for each reason."""
     dropped = past_runs.dropped(view.conn, RECENT)
-    active = {one.key: one for one in view.schedules if not (one.retired or one.pause or one.damage)} if dropped else {}
+    schedules = view.schedules if dropped else []
+    active = {one.key: one for one in schedules if not (one.removed_at or one.pause or one.damage)}
     missed = [one for one in dropped if one.schedule in active and _matters(one, active[one.schedule], view)]
     for reason in {one.reason for one in missed}:
         yield _missed(sorted((one for one in missed if one.reason == reason), key=lambda one: one.count), view)

@@ -1,6 +1,7 @@
 """Looking at schedules, and steering them. None of this needs the application's code."""
 
 import builtins
+import socket
 from collections.abc import Iterable
 from datetime import datetime
 
@@ -15,6 +16,7 @@ from workhorse.model.times import Duration, aware, from_micros
 from workhorse.ops.base import Operations, checked_limit, current_actor, pause_terms
 from workhorse.schedules import catch_up, make_ups, past_runs, runs, schedule_rows
 from workhorse.schedules.catch_up import Position
+from workhorse.schedules.declaration import name_on_host
 from workhorse.schedules.schedule_rows import LockedSchedule
 from workhorse.tables import rows
 
@@ -25,7 +27,7 @@ class Schedules(Operations):
     """`app.schedules`."""
 
     def get(self, key: str) -> Schedule:
-        return self._store.read(schedule_rows.get, _checked(key))
+        return self._store.read(schedule_rows.get, self._key(key))
 
     def list(
         self, *, limit: int | None = None, after: str | None = None, match: str | None = None
@@ -38,13 +40,14 @@ class Schedules(Operations):
 
         With `duration`, the pause ends by itself, and catch-up decides about what passed meanwhile.
         """
-        self._store.write(runs.pause, _checked(key), *pause_terms(reason, duration))
+        self._store.write(runs.pause, self._key(key), *pause_terms(reason, duration))
 
     def preview_resume(self, key: str) -> ResumePreview:
         """What catch-up would enqueue and drop if the schedule went on now."""
+        key = self._key(key)
 
         def read(conn: Connection) -> ResumePreview:
-            plan = schedule_rows.read(conn, _checked(key)).plan(conn, from_micros(rows.now(conn)))
+            plan = schedule_rows.read(conn, key).plan(conn, from_micros(rows.now(conn)))
             dropped = Count.up_to(len(plan.dropped), catch_up.MOST_COUNTED - 1)
             return ResumePreview(plan.run, dropped, plan.position.next_at)
 
@@ -55,7 +58,7 @@ class Schedules(Operations):
 
         It also brings back a schedule that advanced while the database's clock was ahead.
         """
-        self._store.write(runs.resume, _checked(key), current_actor(), skip_missed)
+        self._store.write(runs.resume, self._key(key), current_actor(), skip_missed)
 
     def past_runs(self, key: str, *, limit: int | None = None) -> builtins.list[Run]:
         """Its runs and missed occurrences of the last 30 days, newest first. They outlive the clean-up of jobs."""
@@ -67,38 +70,40 @@ class Schedules(Operations):
         """Run now: for a past `occurrence`, or else for one that is overdue, if there is one."""
         if occurrence is not None:
             return self.run_range(key, aware(occurrence, "occurrence"), occurrence)[0]
-        receipt = self._store.write(runs.run_now, _checked(key), current_actor())
+        receipt = self._store.write(runs.run_now, self._key(key), current_actor())
         self._announce()
         return receipt
 
     def run_range(self, key: str, first: datetime, last: datetime) -> tuple[Enqueued, int]:
         """Run the past occurrences from `first` to `last`, one at a time. Returns the first job, and their number."""
         times = aware(first, "first"), aware(last, "last")
-        started = self._store.write(_run_range, _checked(key), *times, current_actor())
+        started = self._store.write(_run_range, self._key(key), *times, current_actor())
         self._announce()
         return started
 
     def forget(self, key: str) -> None:
         """Delete the row of a schedule that is no longer declared. Its jobs stay."""
+        key = self._key(key)
 
         def delete(conn: Connection) -> None:
             for worker in worker_rows.listing(conn):
                 if worker.state == "running" and key in worker.schedules:
                     raise Refused(f"worker {worker.label} declares schedule {key!r}: remove it there, or pause it")
-            schedule_rows.forget(conn, _checked(key))
+            schedule_rows.forget(conn, key)
             action_log.add(conn, current_actor(), "forget", f"schedule {key}")
 
         self._store.write(delete)
+
+    def _key(self, given: str) -> str:
+        """The key of a `per_host` command, as the settings file has it, stands for this host's schedule."""
+        here = name_on_host(checked_name(given, "a schedule's key"), socket.gethostname())
+        return here if self._store.read(schedule_rows.existing, [given, here]) == {here} else given
 
 
 def is_undeclared(key: str, workers: Iterable[WorkerInfo]) -> bool:
     """Workers run, and none declares it. While none runs, nobody can tell."""
     running = [worker for worker in workers if worker.state == "running"]
     return bool(running) and not any(key in worker.schedules for worker in running)
-
-
-def _checked(key: str) -> str:
-    return checked_name(key, "a schedule's key")
 
 
 def _run_range(conn: Connection, key: str, first: datetime, last: datetime, actor: str) -> tuple[Enqueued, int]:

@@ -4,6 +4,7 @@ Schedules point to a row of `applications` by its digest, since a list of job na
 """
 
 import hashlib
+import socket
 from collections.abc import Collection
 
 import msgspec
@@ -13,6 +14,7 @@ from workhorse.core.liveness import worker_rows
 from workhorse.db.connection import Connection, batches
 from workhorse.model.applications import Application
 from workhorse.model.definitions import COMMAND_PREFIX
+from workhorse.schedules.schedule_rows import LockedSchedule
 from workhorse.tables import rows
 from workhorse.tables.schema import applications, schedules
 
@@ -33,8 +35,11 @@ def note_owner(conn: Connection, ours: Application, keys: Collection[str]) -> No
         conn.execute(outdated.values(declared_by=digest, undeclared_at=None))
 
 
-def note_removed(conn: Connection, ours: Application, declared: Collection[str]) -> None:
-    """Marks this application's schedules that neither it nor a live worker declares any more."""
+def note_removed(conn: Connection, ours: Application, declared: Collection[str]) -> bool:
+    """Marks this application's schedules that it no longer declares, and that no worker fires any more.
+
+    Returns whether to call it again soon, as when the workers of the release before have yet to leave.
+    """
     now, owners = rows.now(conn), {digest: _decoded(text) for digest, text in conn.execute(select(applications))}
     stored = conn.execute(select(row.name, row.declared_by, row.declared_at, row.undeclared_at)).all() if owners else []
     # A command's name goes with its schedule, so its absence does not point to another application.
@@ -46,15 +51,28 @@ def note_removed(conn: Connection, ours: Application, declared: Collection[str])
         if key not in declared and (undeclared_at or 0) < declared_at and digest in nearly_ours
         if digest in surely_ours or COMMAND_PREFIX + key in nearly_ours[digest].job_names
     }
-    if removed:
-        removed -= {key for worker in worker_rows.listing(conn) if worker.alive for key in worker.schedules}
-    for batch in batches(sorted(removed)):
-        # Waiting for a locked row would hold up this worker's schedules. A later renewal marks that row.
+    alive = [worker for worker in worker_rows.listing(conn) if worker.alive] if removed else []
+    still_fired = {key for worker in alive if worker.state != "draining" for key in worker.schedules}
+    removed -= _of_other_hosts(conn, removed)
+    marked = set()
+    for batch in batches(sorted(removed - still_fired)):
+        # Waiting for a locked row would hold up this worker's schedules. A later call marks that row.
         unlocked = select(row.name).where(row.name.in_(batch)).with_for_update(skip_locked=True)
         for key in conn.execute(unlocked).scalars().all():
             conn.execute(update(schedules).where(row.name == key).values(undeclared_at=now))
+            marked.add(key)
     for digest in sorted(owners.keys() - {one.declared_by for one in stored}):
         conn.execute(delete(applications).where(applications.c.digest == digest))
+    return marked != removed
+
+
+def _of_other_hosts(conn: Connection, keys: Collection[str]) -> set[str]:
+    """Returns the `per_host` schedules of other hosts. That this host runs without them does not remove them."""
+    here = (None, socket.gethostname())
+    found = (
+        one for batch in batches(sorted(keys)) for one in conn.execute(select(schedules).where(row.name.in_(batch)))
+    )
+    return {one.key for one in map(LockedSchedule.of, found) if one.declaration.for_host not in here}
 
 
 def _decoded(text: str) -> Application | None:

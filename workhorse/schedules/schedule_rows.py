@@ -95,6 +95,11 @@ class LockedSchedule:
         conn.execute(update(schedules).where(row.name == self.key).values(**_stored(self.position), **columns))
 
 
+def is_removed(found: Any) -> bool:
+    """Whether its application has run without it since a worker last declared it."""
+    return bool((found.undeclared_at or 0) >= found.declared_at)
+
+
 def resumed_at(found: Any, now: int) -> int | None:
     """Returns when the row's latest pause ended, which may have been by itself."""
     has_run_out = found.paused_at is not None and rows.to_pause(found, now) is None
@@ -125,6 +130,9 @@ def declare(conn: Connection, declared: Mapping[str, ScheduleDeclaration], *, re
     for key, ours in sorted(declared.items()):
         text = {"declaration": msgspec.json.encode(ours).decode(), "is_exclusive": int(ours.waits_for_runs)}
         locked = known.get(key)
+        if locked and is_removed(locked.row) and not locked.damage:
+            removed_at = from_micros(locked.row.undeclared_at)
+            locked.save(conn, catch_up.put_back(locked.declaration, locked.position, removed_at, now))
         if locked is None:
             first = _stored(Position(catch_up.upcoming(ours, now)))
             values = {"name": key, "created_at": micros, "declared_at": micros, **first, **text}
@@ -224,7 +232,8 @@ def _record(found: Any, now: int, was_missed: bool, open_runs: int, open_job_id:
         damage=damage,
         next_at=from_micros(found.due_at),
         pause=rows.to_pause(found, now),
-        retired=(found.undeclared_at or 0) >= found.declared_at and now - found.declared_at > RETIRE_AFTER,
+        removed_at=rows.instant(found.undeclared_at) if is_removed(found) else None,
+        retired=is_removed(found) and now - found.declared_at > RETIRE_AFTER,
         recent=[_STATES_BY_LETTER[letter] for letter in found.recent or ""],
         open_runs=open_runs,
         open_job_id=open_job_id,

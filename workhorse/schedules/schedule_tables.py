@@ -7,7 +7,7 @@ from workhorse.model.errors import InvalidInput
 from workhorse.schedules.commands import CommandOptions
 from workhorse.schedules.declaration import ScheduleOptions
 
-_COMMANDS_ONLY = {*CommandOptions.__annotations__, "mail_output"}
+_COMMANDS_ONLY = {*CommandOptions.__annotations__, "mail_output", "per_host"}
 DEFAULT_KEYS = {*ScheduleOptions.__annotations__, *_COMMANDS_ONLY}
 COMMAND_KEYS = {*DEFAULT_KEYS, "command"}
 JOB_KEYS = {*ScheduleOptions.__annotations__, "job", "params"}

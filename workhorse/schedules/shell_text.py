@@ -3,7 +3,7 @@
 import re
 
 _WORD = r"""(?:\\.|'[^']*'|"(?:\\.|[^"\\])*"|`[^`]*`|\$\((?:[^()]|\([^()]*\))*+\)+|\$\{[^}]*\}|[^\s|&;()<>])++"""
-_TOKEN = re.compile(rf"#[^\n]*|(?:\d?|&)[<>]+[&|]?\s*{_WORD}|\|\||&&|\|&?\s*|[;&()\n]|{_WORD}", re.DOTALL)
+TOKEN = re.compile(rf"#[^\n]*|(?:\d?|&)[<>]+[&|]?\s*{_WORD}|\|\||&&|\|&?\s*|[;&()\n]|{_WORD}", re.DOTALL)
 _NO_PROGRAM = re.compile(r"#|(\d?|&)[<>]|\w+\+?=|[()]|(if|then|elif|else|while|until|do|time|exec|nohup|[!{])$")
 _ENDS = ("||", "&&", ";", "&", "\n")
 _PREPARATIONS = {"cd", "export", "set", "umask", "ulimit", "source", ".", "test", "trap", "for", "command", ""}
@@ -23,13 +23,13 @@ def stage(text: str, index: int, count: int) -> str:
 
 
 def ends_in_background(text: str) -> bool:
-    return [token for token in _TOKEN.findall(text) if token[0] not in "#\n"][-1:] == ["&"]
+    return [token for token in TOKEN.findall(text) if token[0] not in "#\n"][-1:] == ["&"]
 
 
 def _pipelines(text: str) -> list[list[str]]:
     found: list[list[str]] = [[]]
     is_first_word = True
-    for token in _TOKEN.findall(text.replace("\\\n", "")):
+    for token in TOKEN.findall(text.replace("\\\n", "")):
         if token in _ENDS:
             found.append([])
             is_first_word = True

@@ -12,7 +12,7 @@ from workhorse.history import recorder
 from workhorse.history.recorder import code_of
 from workhorse.model.settings import MAX_POOL_SIZE, WorkerSettings
 from workhorse.registry import Registry
-from workhorse.schedules import declared_schedules
+from workhorse.schedules import declared_schedules, retirement
 from workhorse.tables import steps
 
 DEFAULT_POOL_SIZE = 10
@@ -27,6 +27,7 @@ class Declarations:
         self._declared = context.registry.snapshot()
         self._declared.check_users()
         self._unwanted_rules: set[str] = set()
+        self._is_removing = False  # Whether a schedule that we no longer declare has yet to be marked as removed.
         self._has_old_code = False
         # Jobs that are declared later are left out, since their decorators may still be at work.
         accepted = {name: job.parameters.accepted for name, job in self._declared.jobs.items()}
@@ -65,10 +66,18 @@ class Declarations:
         return self.profile
 
     def renew_schedules(self) -> None:
-        self._context.store.write(declared_schedules.write, self._declared, (), self._rewrite)
+        self._is_removing = self._context.store.write(declared_schedules.write, self._declared, (), self._rewrite)
+
+    def finish_removals(self) -> None:
+        """Marks a removed schedule as soon as the old workers have left, before it can look late."""
+        if self._is_removing and not self._stopping.is_set():
+            ours = (self._declared.application(), self._declared.schedules)
+            self._is_removing = self._context.store.write(retirement.note_removed, *ours, patience=0)
 
     def _write_schedules(self, declared: Registry, new_keys: Collection[str], patience: float) -> None:
-        self._context.store.write(declared_schedules.write, declared, new_keys, self._rewrite, patience=patience)
+        self._is_removing = self._context.store.write(
+            declared_schedules.write, declared, new_keys, self._rewrite, patience=patience
+        )
 
     def _write_rules(self, declared: Registry, patience: float) -> None:
         rules = (declared.queue_rules, declared.application().job_names)

@@ -76,6 +76,7 @@ class Duties:
             Duty("signs of life", recorder.note_life, dead_after / 2, at_stop=recorder.note_life),
             Duty("new declarations", adopt_declarations, dead_after / 20, first_in=0),
             Duty("renewal", declarations.renew_schedules, schedule_rows.RENEW_EVERY / SECOND),
+            Duty("removals", declarations.finish_removals, min(dead_after * BEAT_EVERY, 2)),
             Duty("queue rules", declarations.uphold_rules, dead_after * BEAT_EVERY),
             Duty("election", self._elect, _ELECT_EVERY, first_in=1, at_stop=self._elect),
             Duty("depth", recorder.note_depth, 30, first_in=1, leader_only=True),
