@@ -39,6 +39,60 @@ def test_the_default_database_lies_beside_the_file(cli, project):
     assert "elsewhere/workhorse.db" in cli("--config", "elsewhere/other.toml", "db", "upgrade").out
 
 
+SHOP = """
+import sqlite3
+from sqlalchemy import create_engine
+from workhorse import Workhorse
+app = Workhorse({})
+@app.job
+def count():
+    sqlite3.connect("jobs.db").execute("SELECT count(*) FROM workhorse_jobs")
+"""
+
+
+@pytest.mark.parametrize("given", ['"sqlite:///jobs.db"', 'create_engine("sqlite:///jobs.db")'])
+def test_the_apps_relative_path_starts_beside_the_file_also_for_its_jobs(cli, project, given):
+    project.write("shop/shop.py", SHOP.format(given))
+    config = ("--config", project.write("shop/workhorse.toml", 'app = "shop"'))
+    assert project.run("enqueue", "count", *config).returncode == 0
+    assert project.run("run", "--drain", *config).returncode == 0
+    assert [job["state"] for job in cli("jobs", "list", "--json", "--db", "shop/jobs.db").json] == ["succeeded"]
+    assert files(project) == ["shop"]
+
+
+def test_a_database_in_use_is_not_left_behind_for_the_one_beside_the_file(cli, project):
+    project.write("shop/left.py", APP.format('"sqlite:///jobs.db"'))
+    config = ("--config", str(project.write("shop/workhorse.toml", 'app = "left"')))
+    assert cli("db", "upgrade", "--db", "jobs.db").status == 0
+    said = cli("db", "upgrade", *config).complaint
+    assert f"{project.folder}/shop/jobs.db" in said and f"{project.folder}/jobs.db is in use" in said
+    assert cli("run", "--dry-run", "--db", "jobs.db", *config).status == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "folder"),
+    [("./first.py:app", "here"), ("{}/here/inner/second.py", "here"), ("../there/third.py:app", "there")],
+)
+def test_the_app_may_be_given_as_a_file(cli, project, monkeypatch, given, folder):
+    for name in ("here/first.py", "here/inner/second.py", "there/third.py"):
+        project.write(name, APP.format('"sqlite:///jobs.db"'))
+    monkeypatch.chdir(project.folder / "here")
+    assert f"{folder}/jobs.db" in cli("db", "upgrade", "--app", given.format(project.folder)).out
+    assert Path.cwd() == project.folder / "here"
+    assert "'./none.py' is neither" in cli("db", "upgrade", "--app", "./none.py:app").complaint
+
+
+def test_a_new_database_and_a_daemons_files_are_closed_to_other_users(project):
+    project.write("workhorse.toml", "").chmod(0o600)
+    try:
+        assert project.run("start", umask=0o002).returncode == 0
+        modes = {path.name: path.stat().st_mode & 0o077 for path in project.folder.rglob("*")}
+    finally:
+        project.run("kill")
+    assert modes["workhorse.db"] == modes["workhorse.db-wal"] == modes["workhorse.log"] == 0o060
+    assert not [name for name, mode in modes.items() if mode & 0o007]
+
+
 @pytest.mark.parametrize("line", ["jobs list", "enqueue x", "run --dry-run", "db upgrade", "start", "watch", "check"])
 def test_with_no_source_it_says_how_to_give_one_and_writes_nothing(cli, project, line):
     assert "--db URL" in cli(*line.split()).complaint

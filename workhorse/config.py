@@ -15,6 +15,7 @@ from sqlalchemy import URL
 
 from workhorse.alerts.command import command_callback
 from workhorse.app import NO_DATABASE, Workhorse
+from workhorse.db import relative_paths
 from workhorse.db.database import Database
 from workhorse.db.dialects import dialect_for
 from workhorse.model import settings_files
@@ -166,9 +167,12 @@ class Config:
             return self._bound(self._import_app())
         return self._bound(Workhorse())
 
-    def full_app(self) -> Workhorse:
-        """Returns the application with all that the file declares, to run and enqueue jobs with."""
-        app = self._bound(self._import_app() if self.app else Workhorse())
+    def full_app(self, *, stay: bool = False) -> Workhorse:
+        """Returns the application with all that the file declares, to run and enqueue jobs with.
+
+        With `stay`, the process stays in the folder where the app's relative SQLite path starts, as its jobs expect.
+        """
+        app = self._bound(self._import_app(stay=stay) if self.app else Workhorse())
         self._declare_all(app, with_jobs=True)
         return app
 
@@ -331,15 +335,22 @@ class Config:
     def resolved(self, path: str) -> Path:
         return self.folder / read_path(path)
 
-    def _import_app(self) -> Workhorse:
-        module_name, _, attribute = str(self.app).strip().partition(":")
+    def _import_app(self, *, stay: bool = False) -> Workhorse:
+        given, _, attribute = str(self.app).strip().partition(":")
         # Links are resolved, so that an old worker's late imports stay in its release after a deploy switches one.
-        folders = dict.fromkeys(os.path.realpath(one) for one in (self.folder, working_folder()) if one.is_absolute())
-        sys.path[:0] = [folder for folder in folders if folder not in sys.path]
-        try:
-            module = importlib.import_module(module_name.removesuffix(".py").replace("/", "."))
-        except (Exception, SystemExit) as error:
-            raise InvalidInput(f"cannot import the app {self.app}: {where_and_what(error)}") from None
+        folders = [os.path.realpath(one) for one in (self.folder, working_folder()) if one.is_absolute()]
+        module_name, own_folder = _module_of(given, folders)
+        folders[:0] = filter(None, [own_folder])
+        sys.path[:0] = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+        start = Path(own_folder) if own_folder and not self.path else self.folder
+        named = Path(self.database.database or "") if self.database else Path()
+        with relative_paths.starting_in(start, except_for=named.resolve() if named.is_absolute() else None) as way_back:
+            try:
+                module = importlib.import_module(module_name)
+            except (Exception, SystemExit) as error:
+                raise InvalidInput(f"cannot import the app {self.app}: {where_and_what(error)}") from None
+            if stay:
+                way_back.pop_all()
         app = getattr(module, attribute or "app", None)
         if not isinstance(app, Workhorse):
             found = [f"{module_name}:{name}" for name, value in vars(module).items() if isinstance(value, Workhorse)]
@@ -355,6 +366,20 @@ class Config:
         except (WorkhorseError, msgspec.ValidationError) as error:
             cause = str(error).replace("`$.", "`").removeprefix(f"schedule {key.partition('.')[2] or key!r}: ")
             raise InvalidInput(": ".join(filter(None, (str(path or self.path or ""), key, cause)))) from None
+
+
+def _module_of(given: str, folders: list[str]) -> tuple[str, str | None]:
+    """Takes a module's name or a file's path. Returns the name, and its folder if it lies in none of `folders`."""
+    if given and not given.startswith((".", "/", "~")):
+        return given.removesuffix(".py").replace("/", "."), None
+    for start in folders:
+        file = Path(start, os.path.expanduser(given.removesuffix(".py") + ".py"))
+        if file.is_file():
+            file = file.parent.resolve() / file.stem
+            if inside := next((folder for folder in folders if file.is_relative_to(folder)), None):
+                return ".".join(file.relative_to(inside).parts), None
+            return file.name, str(file.parent)
+    raise InvalidInput(f"cannot import the app: {given!r} is neither a module's name nor a Python file")
 
 
 def has_password(url: URL) -> bool:

@@ -1,7 +1,7 @@
 """Where the relative path of a SQLite file starts.
 
 That is usually the working folder. But cron starts a command in the home folder and systemd in /, where the same path
-would name a new, empty database. So while a settings file or its app is loaded, it starts in that file's folder.
+would name a new, empty database. So while the app of a settings file is imported, it starts in that file's folder.
 """
 
 import contextlib
@@ -28,13 +28,16 @@ def resolved(name: str) -> Path:
 
 
 @contextlib.contextmanager
-def starting_in(folder: Path, *, except_for: Path | None = None) -> Iterator["Start"]:
-    """A relative path in the block starts in `folder`, unless it leads to `except_for` as it is."""
+def starting_in(folder: Path, *, except_for: Path | None = None) -> Iterator[contextlib.ExitStack]:
+    """A relative path in the block starts in `folder`, unless it leads to `except_for` as it is.
+
+    It yields the way back to the working folder, which is taken at the end of the block.
+    """
     start = Start(folder, except_for)
     token = _start.set(start)
     try:
         with start.way_back:
-            yield start
+            yield start.way_back
     finally:
         _start.reset(token)
 
@@ -48,7 +51,6 @@ class Start:
     def __init__(self, folder: Path, except_for: Path | None) -> None:
         self._folder, self._except_for = folder, except_for
         self.way_back = contextlib.ExitStack()
-        self.has_moved = False
 
     def enter_folder_for(self, path: Path) -> None:
         here, there = path.resolve(), (self._folder / path).resolve()
@@ -60,7 +62,6 @@ class Start:
                 " write the absolute path of the one that you mean, or move the other away"
             )
         self.way_back.enter_context(contextlib.chdir(self._folder))
-        self.has_moved = True
         _redirect_engines(here, there)
 
 

@@ -127,7 +127,7 @@ class SupervisedWorker:
                     self._loop.on_reopen_log = lock.renew
                 logs.set_up(**self._assignment.log, running_job=running.get)
                 with self._loop.interruptible(), refusing_green_threads():
-                    app = (config := find_config()).full_app()
+                    app = (config := find_config()).full_app(stay=True)
                 return self._run(app, config)
         except (WorkhorseError, OSError) as error:
             self._supervisor.tell(BootFailed(without_passwords(storable(str(error), MAX_SUMMARY))))
