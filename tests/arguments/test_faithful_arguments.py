@@ -117,6 +117,17 @@ def test_a_value_arrives_as_it_was(annotation, value):
     assert repr(trip(annotation, value)) == repr(value)
 
 
+class Markup(str):
+    def __str__(self):
+        return self
+
+
+@pytest.mark.parametrize("annotation", [None, dict[str, list[str]]])
+def test_a_subclass_of_str_arrives_as_plain_text(annotation):
+    ((key, [item]),) = trip(annotation, {Markup("a"): [Markup("<b>")]}).items()
+    assert (type(key), type(item), key, item) == (str, str, "a", "<b>")
+
+
 def test_a_zone_of_dateutil_keeps_its_rules():
     assert trip(datetime, EVE.replace(tzinfo=tz.gettz("Europe/Zurich"))).tzinfo is ZURICH
 

@@ -19,6 +19,15 @@ def python(request, require):
 
 
 @pytest.fixture
+def needs(python, require):
+    def needs(module):
+        is_installed = any(python.parents[1].glob(f"lib/*/site-packages/{module}"))
+        require(not is_installed and f"{module} is not installed beside {python}")
+
+    return needs
+
+
+@pytest.fixture
 def site(python, url, tmp_path):
     with DjangoProject(tmp_path / "site", python, url) as site:
         shutil.copytree(Path(__file__).with_name("shop"), site.folder / "shop")

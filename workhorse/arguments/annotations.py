@@ -4,6 +4,7 @@ import builtins
 import collections.abc
 import datetime
 import decimal
+import enum
 import inspect
 import pathlib
 import re
@@ -36,7 +37,18 @@ _WELL_KNOWN = {
 }
 
 
+def as_text(value: Any) -> str | None:
+    """Returns the plain text of a subclass of `str` that is no enum, or of a lazy translation. Otherwise None."""
+    if isinstance(value, enum.Enum) or not hasattr(value, "casefold"):
+        return None
+    text = value if issubclass(type(value), str) else str(value)
+    # The `__str__` of a subclass, such as Django's SafeString, may return the object itself.
+    return str.__str__(text) if value == text else None
+
+
 def _to_json(value: Any) -> Any:
+    if (text := as_text(value)) is not None:
+        return text
     if hasattr(value, "model_dump"):  # Pydantic
         return value.model_dump(mode="json", by_alias=True)
     if isinstance(value, pathlib.PurePath):

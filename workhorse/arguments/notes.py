@@ -14,7 +14,7 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from workhorse.arguments.annotations import to_json
+from workhorse.arguments.annotations import as_text, to_json
 from workhorse.arguments.sizes import Unfit, field_names, is_model
 
 Note = dict[str, Any]
@@ -44,6 +44,8 @@ class Comparison:
     def note(self, sent: Any, received: Any) -> Note:
         """The note that makes `received` like `sent`; it is empty if they are alike. Raises `Unfit` if none can."""
         if sent is received or (type(sent) is type(received) and type(sent) in (str, int) and sent == received):
+            return {}
+        if type(received) is str and as_text(sent) == received:
             return {}
         is_same_class = type(sent) is type(received) or _class_of(sent) is _class_of(received)
         note = {} if is_same_class else self._class_note(sent, received)

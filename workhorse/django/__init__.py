@@ -1,14 +1,6 @@
-"""Workhorse in a Django project: `app` has its whole API, and `Backend` serves `django.tasks`."""
-
-import pkgutil
-from typing import Any
+"""Workhorse in a Django project: `app` has its whole API, and `Backend` serves `django.tasks` and its backport."""
 
 from workhorse.django.application import app
+from workhorse.django.backend import Backend
 
-__all__ = ["app"]
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Backend":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return pkgutil.resolve_name("workhorse.django.backend:Backend")  # It needs Django 6.
+__all__ = ["Backend", "app"]

@@ -3,18 +3,17 @@
 import contextlib
 import importlib
 import pkgutil
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
-from django.db import connections
+from django.db import connections, router
 from sqlalchemy import URL, Engine
 
 from workhorse.app import Workhorse
 from workhorse.core.attempt.context import Context
 from workhorse.core.attempt.current_job import CurrentJob
-from workhorse.django import databases, options
+from workhorse.django import databases, libraries, options
 from workhorse.django.connections import awaits_from_a_thread, fresh, of_the_test
 from workhorse.django.transactions import DjangoTransactions
 from workhorse.handles import JobHandle
@@ -62,7 +61,7 @@ class DjangoWorkhorse(Workhorse):
             raise InvalidInput(f"atomic must be True or False, not {atomic!r:.60}")
 
         def register(target: Any) -> Any:
-            if _is_task(target):
+            if libraries.is_task(target):
                 raise InvalidInput(f"{target.module_path} is a task of Django's: give it @task or @app.job, not both")
             path = f"{target.__module__}.{target.__qualname__}" if hasattr(target, "__qualname__") else None
             chosen: Any = {"name": path, **shared.of_jobs, **given}
@@ -106,7 +105,7 @@ class DjangoWorkhorse(Workhorse):
     def read_settings(self) -> None:
         """Raises `ImproperlyConfigured` for a mistake in TASKS."""
         if (alias := options.shared().database) != self._alias:
-            self._alias, self._usual_name = alias, connections.settings[alias]["NAME"]
+            self._alias, self._usual_name = alias, databases.name_of(alias)
         self._declare_djangos_queues()
 
     # --- Running
@@ -151,7 +150,11 @@ class DjangoWorkhorse(Workhorse):
 
     @property
     def is_under_test(self) -> bool:
-        return bool(connections.settings[self.alias]["NAME"] != self._usual_name or self._is_in_memory())
+        return databases.name_of(self.alias) != self._usual_name or self._is_in_memory()
+
+    @property
+    def may_migrate(self) -> bool:
+        return bool(router.allow_migrate(self.alias, "workhorse"))
 
     @property
     def has_database(self) -> bool:
@@ -170,7 +173,7 @@ class DjangoWorkhorse(Workhorse):
     def _bound(self) -> Link:
         """Follows the settings, which a test runner changes."""
         given = connections.settings[self.alias]
-        place = self._alias, given["NAME"], given["HOST"], given["PORT"], given["USER"]
+        place = self._alias, databases.name_of(self.alias), given["HOST"], given["PORT"]
         if place != self._bound_to:
             with self._binding:
                 if place != self._bound_to:
@@ -182,14 +185,14 @@ class DjangoWorkhorse(Workhorse):
     def _open(self) -> Link:
         connection = connections[self.alias]
         if not self.is_under_test:
-            store = databases.store_for(connection)
+            store = databases.store_for(connection, options.shared().pool_mode)
             return Link(store, Hub(notifier_for(store, self._notifier)))
         from workhorse.django.under_test import StoreOnDjangosConnection, before_it_is_dropped
 
         if self._is_in_memory():
             return Link(StoreOnDjangosConnection(connection), Hub(Notifier()))
         before_it_is_dropped(self.close)
-        store = databases.store_for(connection)
+        store = databases.store_for(connection, options.shared().pool_mode)
         # PostgreSQL's notifier might connect while the database is dropped.
         return Link(store, Hub(notifier_for(store, "file")))
 
@@ -202,17 +205,12 @@ class DjangoWorkhorse(Workhorse):
         return bool(connection.vendor == "sqlite" and connection.is_in_memory_db())
 
 
-def _is_task(value: object) -> bool:
-    """Imports nothing, since Django 5.2 has no tasks."""
-    return isinstance(value, getattr(sys.modules.get("django.tasks"), "Task", ()))
-
-
 def _known(job: Any) -> Any:
     """Returns a task's name, and any other job as it is.
 
     Settings for tests often have the immediate backend, which does not declare its tasks here.
     """
-    if not _is_task(job):
+    if not libraries.is_task(job):
         return job
     declare = pkgutil.resolve_name("workhorse.django.definitions:declare")  # That module needs `app`.
     return declare(job, next(iter(options.backends()), job.backend)).name

@@ -13,6 +13,7 @@ from django.db.backends.signals import connection_created
 
 from workhorse.core.attempt import portal
 from workhorse.core.attempt.attempt import running
+from workhorse.django import pools
 from workhorse.django.transactions import in_orm_thread
 from workhorse.model.definitions import JobDefinition
 
@@ -27,6 +28,8 @@ def awaits_from_a_thread(definition: JobDefinition) -> bool:
 def fresh(definition: JobDefinition) -> Iterator[None]:
     if definition.is_async:
         with _own_orm_thread():
+            if pools.aliases():
+                in_orm_thread(pools.make_patient)
             yield
         return
     _close_old(definition, before=True)
@@ -98,6 +101,8 @@ def _close_old_here(is_before: bool) -> None:
             one.close()
         if is_before:
             _note_connection(one)
+    if is_before:
+        pools.make_patient()
 
 
 def _note_connection(connection: Any, **_: object) -> None:

@@ -5,22 +5,21 @@ import functools
 import inspect
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
 from django.apps import apps
-from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus, task_backends
-from django.tasks.signals import task_finished, task_started
 from django.utils import timezone
-from django.utils.json import normalize_json
 
+from workhorse.arguments.annotations import as_text
 from workhorse.arguments.signatures import CallShape, shape_of
 from workhorse.core.attempt.attempt import Attempt, running
 from workhorse.core.attempt.current_job import CurrentJob
-from workhorse.django import options, results
+from workhorse.django import libraries, options, results
 from workhorse.django.application import app
+from workhorse.django.libraries import Library, Task, TaskResult
 from workhorse.django.transactions import in_orm_thread
 from workhorse.model.definitions import JobDefinition
 from workhorse.model.options import JobOptions
@@ -30,15 +29,30 @@ _current: ContextVar[TaskResult] = ContextVar("workhorse_task_result")
 
 def plain(value: Any) -> Any:
     """Returns the value as JSON gives it back. Raises `TypeError` or `ValueError`, as Django's backends do."""
-    return json.loads(json.dumps(normalize_json(value), allow_nan=False))
+    return json.loads(json.dumps(_normalized(value), allow_nan=False))
+
+
+def _normalized(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, bytes):
+        return value.decode()
+    if (text := as_text(value)) is not None:
+        return text
+    if isinstance(value, Mapping):
+        return {_normalized(key): _normalized(item) for key, item in value.items()}
+    if isinstance(value, Sequence):
+        return list(map(_normalized, value))
+    raise TypeError(f"Unsupported type: {type(value)}")
 
 
 class TaskDefinition(JobDefinition):
     def __init__(self, task: Task, alias: str) -> None:
-        self.task, self.alias = task, alias
+        self.task, self.alias, self.library = task, alias, libraries.of_task(task)
+        self.takes_context: bool = getattr(task, "takes_context", False)
         given = options.Options.of(alias, options.backends().get(alias, {}))
         of_job = JobOptions().updated({**given.of_jobs, "queue": task.queue_name, "priority": -int(task.priority)})
-        super().__init__(task.module_path, _runner(task), of_job, True, has_result=True)
+        super().__init__(task.module_path, _runner(self), of_job, True, has_result=True)
         self.is_atomic = given.atomic
 
     @functools.cached_property
@@ -46,7 +60,7 @@ class TaskDefinition(JobDefinition):
         """The task's parameters, without its context. Django gives annotations no meaning."""
         shape = shape_of(self.task.func)
         parameters = [one.replace(annotation=one.empty) for one in shape.signature.parameters.values()]
-        signature = inspect.Signature(parameters[self.task.takes_context :])
+        signature = inspect.Signature(parameters[self.takes_context :])
         return dataclasses.replace(shape, signature=signature, body=self.target, is_wrapped=True)
 
     def encode_result(self, value: object) -> str | None:
@@ -57,9 +71,11 @@ class TaskDefinition(JobDefinition):
         return self.codec.call(lambda *args, **kwargs: (list(args), kwargs), arguments)  # type: ignore[no-any-return]
 
 
-def _runner(task: Task) -> Callable[..., Any]:
+def _runner(definition: TaskDefinition) -> Callable[..., Any]:
+    task, classes = definition.task, definition.library.classes
+
     def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        context = [TaskContext(task_result=_current.get())] if task.takes_context else []
+        context = [classes.TaskContext(task_result=_current.get())] if definition.takes_context else []
         return task.func(*context, *args, **kwargs)
 
     def keep(value: Any) -> Any:
@@ -93,38 +109,33 @@ def declare(task: Task, alias: str) -> TaskDefinition:
 def tasks_of_apps() -> list[Task]:
     """Returns the tasks in each installed app's `tasks.py`, whatever their backend."""
     modules = filter(None, (sys.modules.get(f"{config.name}.tasks") for config in apps.get_app_configs()))
-    return [value for module in modules for value in list(vars(module).values()) if issubclass(type(value), Task)]
+    return [value for module in modules for value in list(vars(module).values()) if libraries.is_task(value)]
 
 
 # --- Signals
-
-
-def _has_receivers() -> bool:
-    """Whether the project listens. Django's own receiver of each signal only logs."""
-    return len(task_started.receivers) > 1 or len(task_finished.receivers) > 1
 
 
 def _running_result(attempt: Attempt, definition: TaskDefinition) -> TaskResult:
     """Reads the job's row and history only if the project's code will see them."""
     task, alias, claim = definition.task, definition.alias, attempt.claim
     enqueued_at, call = timezone.now() - timedelta(microseconds=claim.waited), definition.call_of(claim.arguments)
-    if task.takes_context or _has_receivers():
+    if definition.takes_context or definition.library.has_receivers:
         stored = attempt.blocking(lambda: attempt.context.store.read(results.read, claim.id))
         if stored:
             return results.task_result(task, alias, stored, call)
     return results.unread_result(task, alias, claim.id, call, enqueued_at, attempt.context.label)
 
 
-def _send(signal: Any, result: TaskResult) -> None:
+def _send(library: Library, signal: Any, result: TaskResult) -> None:
     """A receiver's error is logged, and does not change how the task has ended."""
-    send = functools.partial(signal.send_robust, type(task_backends[result.backend]), task_result=result)
-    in_orm_thread(send) if _has_receivers() else send()
+    send = functools.partial(signal.send_robust, type(library.backends[result.backend]), task_result=result)
+    in_orm_thread(send) if library.has_receivers else send()
 
 
-def _finish(result: TaskResult, status: TaskResultStatus) -> None:
+def _finish(library: Library, result: TaskResult, status: object) -> None:
     object.__setattr__(result, "status", status)
     object.__setattr__(result, "finished_at", timezone.now())
-    _send(task_finished, result)
+    _send(library, library.task_finished, result)
 
 
 def _with_signals(job: CurrentJob) -> Iterator[None]:
@@ -132,16 +143,18 @@ def _with_signals(job: CurrentJob) -> Iterator[None]:
     if attempt is None or not isinstance(definition := attempt.definition, TaskDefinition):
         yield
         return
+    library = definition.library
     _current.set(result := _running_result(attempt, definition))
-    _send(task_started, result)
+    if library.task_started:
+        _send(library, library.task_started, result)
     try:
         yield
     except BaseException as error:
         if not job.will_retry(error):
-            result.errors.append(results.error_of(error))
-            _finish(result, TaskResultStatus.FAILED)
+            results.add_error(library, result, *results.error_of(error))
+            _finish(library, result, library.FAILED)
         raise
-    _finish(result, TaskResultStatus.SUCCESSFUL)
+    _finish(library, result, library.SUCCESSFUL)
 
 
 app.around_job(_with_signals)

@@ -1,11 +1,14 @@
-"""What the TASKS setting says about Workhorse. It is read on Django 5.2 too."""
+"""What the TASKS setting says about Workhorse. It is read even where no library of tasks is installed."""
 
-from typing import Any
+import functools
+from typing import Any, Literal
 
 import msgspec
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
+from django.utils.module_loading import import_string
 
+from workhorse.django import libraries
 from workhorse.model.errors import InvalidInput
 from workhorse.model.options import JobOptions
 from workhorse.model.queues import checked_pattern
@@ -21,6 +24,7 @@ class Options(msgspec.Struct, frozen=True):
     atomic: bool = False
     retries: int = 0
     timeout: Any = None
+    pool_mode: Literal["session", "transaction"] | None = None
 
     @classmethod
     def of(cls, alias: str, params: dict[str, Any]) -> "Options":
@@ -41,7 +45,18 @@ class Options(msgspec.Struct, frozen=True):
 
 def backends() -> dict[str, dict[str, Any]]:
     every = getattr(settings, "TASKS", {})
-    return {alias: params for alias, params in every.items() if params.get("BACKEND") == BACKEND}
+    return {alias: params for alias, params in every.items() if _is_ours(params.get("BACKEND", ""))}
+
+
+@functools.cache
+def _is_ours(path: str) -> bool:
+    """Whether the path leads to our backend, or to a subclass of it."""
+    if "." not in path or path.startswith(tuple(f"{name}." for name in libraries.NAMES)):
+        return False
+    try:
+        return hasattr(import_string(path), "is_workhorse")
+    except ModuleNotFoundError:  # Django says so, where that backend is used.
+        return False
 
 
 def shared() -> Options:

@@ -9,6 +9,7 @@ import django
 from django.apps import apps
 from django.conf import settings
 
+from workhorse.django import libraries
 from workhorse.django.application import app
 
 __all__ = ["app"]
@@ -19,5 +20,6 @@ if not apps.ready:
     django.setup()
 if urls := getattr(settings, "ROOT_URLCONF", None):
     importlib.import_module(urls)  # This finds the tasks that are defined beside views.
-if not (_log := logging.getLogger("django.tasks")).level:
-    _log.setLevel(logging.WARNING)  # The worker logs each job itself, and would store these lines with every one.
+for _log in map(logging.getLogger, libraries.NAMES):
+    if not _log.level:
+        _log.setLevel(logging.WARNING)  # The worker logs each job itself, and would store these lines with every one.

@@ -1,6 +1,7 @@
 """A job and its history as Django's `TaskResult`."""
 
 import builtins
+import contextlib
 import dataclasses
 import re
 import traceback
@@ -8,18 +9,20 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.conf import settings
-from django.tasks import Task, TaskResult, TaskResultStatus
-from django.tasks.base import TaskError
 from django.utils import timezone
+from django.utils.module_loading import import_string
 
 from workhorse.core import job_queries
 from workhorse.db.connection import Connection
+from workhorse.django import libraries
+from workhorse.django.libraries import Library, Task, TaskResult
 from workhorse.model import errors
 from workhorse.model.records import AttemptRecord, Job
 from workhorse.model.states import FAILED, FINISHED, HELD, SUCCEEDED
 from workhorse.results import result_rows
 
 Arguments = tuple[list[Any], dict[str, Any]]  # A task's args and kwargs.
+_COMPARED = 200  # Characters of a message. A long one is stored without its end.
 
 
 class Stored(NamedTuple):
@@ -36,19 +39,16 @@ def read(conn: Connection, id: int) -> Stored | None:
 
 
 def task_result(task: Task, alias: str, stored: Stored, call: Arguments) -> TaskResult:
-    job, status = stored.job, _status(stored.job)
+    job, library = stored.job, libraries.of_task(task)
+    status = _status(library, job)
     failed = [one for one in stored.history if one.outcome == FAILED]
     # The attempts since the last reset are these failures and, unless it is among them, the latest claim.
     tries = [(one.owner, one.started_at) for one in failed]
-    if job.attempt and status != TaskResultStatus.READY and job.claim not in [one.claim for one in failed]:
+    if job.attempt and status != library.READY and job.claim not in [one.claim for one in failed]:
         tries.append((job.owner, job.started_at))
     tries = tries[-job.attempt :] if job.attempt else []
-    found = [
-        TaskError(exception_class_path=_class_path(one), traceback=one.traceback or one.error or "") for one in failed
-    ]
-    if status == TaskResultStatus.FAILED and job.state != FAILED:
-        found.append(error_of(errors.JobFailed(job)))
-    result = TaskResult(
+    result = _new_result(
+        library,
         task=_as_enqueued(task, alias, job),
         id=str(job.id),
         status=status,
@@ -59,10 +59,13 @@ def task_result(task: Task, alias: str, stored: Stored, call: Arguments) -> Task
         args=call[0],
         kwargs=call[1],
         backend=alias,
-        errors=found,
         worker_ids=[owner or "" for owner, _ in tries],
     )
     object.__setattr__(result, "_return_value", job.result)
+    for one in failed:
+        add_error(library, result, _class_path(one), one.traceback or one.error or "")
+    if status == library.FAILED and job.state != FAILED:
+        add_error(library, result, *error_of(errors.JobFailed(job)))
     return result
 
 
@@ -71,10 +74,12 @@ def unread_result(
 ) -> TaskResult:
     """Returns a result without the job's history: one that is ready, or that `worker` begins now."""
     started_at = timezone.now() if worker is not None else None
-    return TaskResult(
+    library = libraries.of_task(task)
+    return _new_result(
+        library,
         task=task,
         id=str(id),
-        status=TaskResultStatus.READY if worker is None else TaskResultStatus.RUNNING,
+        status=library.READY if worker is None else library.RUNNING,
         enqueued_at=enqueued_at,
         started_at=started_at,
         last_attempted_at=started_at,
@@ -82,20 +87,34 @@ def unread_result(
         args=call[0],
         kwargs=call[1],
         backend=alias,
-        errors=[],
         worker_ids=[] if worker is None else [worker],
     )
 
 
-def error_of(error: BaseException) -> TaskError:
-    path = f"{type(error).__module__}.{type(error).__qualname__}"
-    return TaskError(exception_class_path=path, traceback="".join(traceback.format_exception(error)))
+def _new_result(library: Library, **values: Any) -> TaskResult:
+    """Some releases of the backport lack a few of these fields, and only 0.11 has `metadata`."""
+    values |= {"errors": [], "metadata": {}}
+    return library.classes.TaskResult(**{name: values[name] for name in values.keys() & library.result_fields})
 
 
-def _status(job: Job) -> TaskResultStatus:
+def add_error(library: Library, result: TaskResult, class_path: str, story: str) -> None:
+    if "errors" in library.result_fields:
+        result.errors.append(library.classes.TaskError(exception_class_path=class_path, traceback=story))
+    elif result.status != library.SUCCESSFUL:  # The backport's 0.7 keeps only the last error.
+        object.__setattr__(result, "_traceback", story)
+        with contextlib.suppress(ImportError):
+            object.__setattr__(result, "_exception_class", import_string(class_path))
+
+
+def error_of(error: BaseException) -> tuple[str, str]:
+    """Returns the path of its class, and its traceback."""
+    return f"{type(error).__module__}.{type(error).__qualname__}", "".join(traceback.format_exception(error))
+
+
+def _status(library: Library, job: Job) -> Any:
     if job.state in FINISHED:
-        return TaskResultStatus.SUCCESSFUL if job.state == SUCCEEDED else TaskResultStatus.FAILED
-    return TaskResultStatus.RUNNING if job.state in HELD else TaskResultStatus.READY
+        return library.SUCCESSFUL if job.state == SUCCEEDED else library.FAILED
+    return library.RUNNING if job.state in HELD else library.READY
 
 
 def _as_enqueued(task: Task, alias: str, job: Job) -> Task:
@@ -114,9 +133,16 @@ def _local(moment: datetime | None) -> datetime | None:
 
 
 def _class_path(attempt: AttemptRecord) -> str:
-    """The history holds the class's bare name. Its traceback spells the module too, unless that is `builtins`."""
-    name = attempt.error_type or ""
-    if paths := re.findall(rf"^(?:  \| )?((?:[\w<>]+\.)+{re.escape(name)})(?::|$)", attempt.traceback or "", re.M):
-        return str(paths[-1])
+    """The history holds the class's bare name. Its traceback spells the module too, unless that is `builtins`.
+
+    The message may quote any name, or a whole traceback, so the line to read is the last one that the message follows.
+    """
+    name, story = attempt.error_type or "", attempt.traceback or ""
+    message = (attempt.error or "").removeprefix(name)[:_COMPARED].rstrip()
+    lines = list(re.finditer(rf"^(?:  \| )?((?:[\w<>]+\.)*{re.escape(name)})(?=:|$)", story, re.M))
+    # A group's lines stand behind a bar. A SyntaxError's message is not spelled as in its traceback.
+    followed = [one for one in lines if story[one.end() :].replace("\n  | ", "\n").startswith(message or "\n")]
+    if lines and "." in (path := (followed or lines)[-1][1]):
+        return str(path)
     module = next((one for one in (builtins, errors) if hasattr(one, name)), None)
     return f"{module.__name__}.{name}" if module else "builtins.Exception"

@@ -73,8 +73,21 @@ class DjangoTransactions(ForeignTransactions):
         # On SQLite, the savepoint is what makes an atomic job's transaction begin.
         return transaction.atomic(self._alias, savepoint=conn.sql.single_writer)  # type: ignore[no-any-return]
 
-    def atomic(self) -> AbstractContextManager[object]:
-        return transaction.atomic(self._alias)  # type: ignore[no-any-return]
+    @contextlib.contextmanager
+    def atomic(self) -> Iterator[None]:
+        """On SQLite it begins without the write lock, which a job waits for at its first write and with no limit."""
+        connection = self._connection
+        with contextlib.ExitStack() as block:
+            if connection.vendor == "sqlite":
+                connection.ensure_connection()
+                usual, connection.transaction_mode = connection.transaction_mode, "DEFERRED"
+                try:
+                    block.enter_context(transaction.atomic(self._alias))
+                finally:
+                    connection.transaction_mode = usual
+            else:
+                block.enter_context(transaction.atomic(self._alias))
+            yield
 
     def after_commit(self, call: Callable[[], None]) -> None:
         connection = self._connection
@@ -121,7 +134,7 @@ class _Block(DjangoTransactions):
     def begin_block(self) -> None:
         self._began_on, self._exits = connections[self._alias], contextlib.ExitStack()
         self.commits_with_block = not self.is_open
-        self._exits.enter_context(self.atomic())
+        self._exits.enter_context(transaction.atomic(self._alias))
         self._began_on.inc_thread_sharing()
         self._exits.callback(self._began_on.dec_thread_sharing)
         blocks = vars(self._began_on).setdefault(_OPEN_BLOCKS, [])

@@ -11,6 +11,7 @@ from workhorse.model.errors import InvalidInput
 MAX_BYTES = 8_192
 
 _read = msgspec.json.Decoder(dict[str, Any]).decode
+_write = msgspec.json.Encoder(enc_hook=str.__str__).encode  # The hook is for subclasses of `str`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +37,7 @@ def encode(meta: object, what: str = "meta") -> str | None:
     if not all(type(key) is type(value) is str and len(value) < MAX_BYTES for key, value in meta.items()):
         _refuse_unless_plain(meta, what)
     try:
-        data = msgspec.json.encode(dict(meta))
+        data = _write(dict(meta))
     except (UnicodeError, ValueError) as error:
         raise InvalidInput(f"{what} cannot be stored as JSON: {error}") from None
     if len(data) > MAX_BYTES:

@@ -83,7 +83,7 @@ def checked_name(value: object, what: str) -> str:
         raise InvalidInput(f"{what} must be a text that is not blank, not {shown(value)}")
     if _UNSTORABLE.search(value):
         raise InvalidInput(f"{what} holds a NUL or a lone surrogate: {value!r}")
-    return value
+    return str.__str__(value)  # The plain text, also of a subclass such as Django's SafeString.
 
 
 def checked_number(value: object, what: str, lowest: int, highest: int) -> int:

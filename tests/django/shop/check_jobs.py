@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from django.db import DatabaseError, IntegrityError, connection, transaction
 from django.test import TestCase, TransactionTestCase
+from django.utils.safestring import mark_safe
+from django.utils.translation import gettext_lazy
 
 from shop.jobs import read, write, write_and_commit, write_async
 from shop.models import Note
@@ -71,6 +73,11 @@ class Checks:
 
         await asyncio.gather(*map(fill, ("lost", "c", "lost", "d")), return_exceptions=True)
         assert sorted(job.arguments["text"] for job in await self.jobs.enqueued_async(read)) == ["c", "d"]
+
+    def test_texts_of_djangos_own_kinds(self):
+        read.options(unique_key=mark_safe("key"), meta={"a": mark_safe("b")}).enqueue(mark_safe("<p>"))
+        read.enqueue(gettext_lazy("Yes"))
+        assert sorted(self.waiting()) == ["<p>", "Yes"]
 
     def test_a_broken_transaction_gets_djangos_error(self):
         with transaction.atomic():

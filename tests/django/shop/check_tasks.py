@@ -1,13 +1,14 @@
-"""The contract of django.tasks."""
+"""The contract of django.tasks, and of its backport."""
 
 from datetime import timedelta
 
-from django.tasks import signals
-from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
 from django.test import TestCase
 from django.utils import timezone
+from django.utils.safestring import mark_safe
+from django.utils.translation import gettext_lazy
 
-from shop.django_tasks import Oops, about, count, echo, fail
+from shop.library import InvalidTask, backend, errors, package, signals
+from shop.library_tasks import Oops, about, count, echo, fail, raise_quoting
 from shop.models import Note
 from workhorse.django import app
 from workhorse.testing import sandbox
@@ -48,6 +49,19 @@ class Contract(TestCase):
         assert (result.status, result.attempts, result.errors[0].exception_class) == ("FAILED", 1, Oops)
         assert 'raise Oops("no")' in result.errors[0].traceback
 
+    def test_the_class_of_an_error_whose_message_quotes_another(self):
+        for is_own, kind in ((False, ValueError), (True, Oops)):
+            result = raise_quoting.enqueue(is_own, f"it said:\nfoo.bar.{kind.__name__}: no")
+            self.assertRaises(kind, run)
+            assert raise_quoting.get_result(result.id).errors[0].exception_class is kind
+
+    def test_texts_of_djangos_own_kinds(self):
+        assert echo.enqueue(mark_safe("<p>"), [gettext_lazy("Yes")]).args == ["<p>", ["Yes"]]
+
+    async def test_async_calls(self):
+        result = await echo.aenqueue(1)
+        assert isinstance(result, package.TaskResult) and (await echo.aget_result(result.id)).args == [1]
+
     def test_order(self):
         later = echo.using(run_after=timezone.now() + timedelta(minutes=5), priority=100)
         last, low, high = later.enqueue(), echo.using(priority=-1).enqueue(), echo.using(priority=1).enqueue()
@@ -72,6 +86,7 @@ class Contract(TestCase):
         self.assertRaisesMessage(TypeError, "@task or @app.job, not both", app.job, echo)
         self.assertRaisesMessage(InvalidTask, "'mail'", echo.using, queue_name="mail")
         self.assertRaisesMessage(TypeError, "datetime", echo.enqueue, timezone.now())
-        self.assertRaises(TaskResultMismatch, fail.get_result, echo.enqueue().id)
+        self.assertRaises(errors.TaskResultMismatch, fail.get_result, echo.enqueue().id)
         for id in ("0", "x", "9" * 19, ""):
-            self.assertRaises(TaskResultDoesNotExist, echo.get_result, id)
+            self.assertRaises(errors.TaskResultDoesNotExist, echo.get_result, id)
+            self.assertRaises(errors.TaskResultDoesNotExist, backend.get_result, id)

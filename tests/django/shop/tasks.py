@@ -1,3 +1,5 @@
+import os
+
 import django
 
 from shop import jobs
@@ -5,5 +7,5 @@ from workhorse.django import app
 
 app.schedule("tick", jobs.version, every="1s")
 
-if django.VERSION >= (6,):
-    from shop.django_tasks import *  # noqa: F403
+if django.VERSION >= (6,) or "TASKS_LIBRARY" in os.environ:
+    from shop.library_tasks import *  # noqa: F403

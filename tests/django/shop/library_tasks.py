@@ -1,5 +1,4 @@
-from django.tasks import task
-
+from shop.library import task
 from shop.models import Note
 
 
@@ -15,6 +14,11 @@ def echo(first: int = 0, *args, **kwargs):
 @task
 def fail():
     raise Oops("no")
+
+
+@task
+def raise_quoting(is_own, message):
+    raise (Oops if is_own else ValueError)(message)
 
 
 @task(takes_context=True)
