@@ -150,7 +150,7 @@ def test_the_heartbeat_is_given_once_for_all_and_only_while_all_is_known_to_be_w
         assert (web.requests, kinds(app)) == ([("/hunter3?a=b", "Basic bWU6aHVudGVyMg==", "")], [])
         app.registry.alerting.set_for_all(heartbeat_url=f"http://{web.host}/another")
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(changes, "find_problems", lambda conn: 1 / 0)
+            patch.setattr(changes, "find_with_effects", lambda conn: 1 / 0)
             look()
         app.registry.alerting.heartbeat = None
         run_now(app, "dump")

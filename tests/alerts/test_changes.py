@@ -1,15 +1,18 @@
 """When a problem is announced, repeated and resolved, and who hears of it."""
 
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
 from tests.alerts.test_alerts import let_pass
+from tests.problems.test_silent_faults import charging, fail_once_each
 from tests.support.receivers import MailServer
-from tests.support.schedules import age_schedule, drain, hourly, noop_job, write_config
+from tests.support.schedules import age_schedule, drain, hourly, move_back, noop_job, write_config
 from workhorse.alerts import alert_rows
 from workhorse.alerts.targets import Alerting
 from workhorse.problems.kinds import Problem
+from workhorse.tables import schema
 
 on_sqlite = pytest.mark.databases("sqlite")
 DAY = 86_400
@@ -66,6 +69,35 @@ def test_a_schedule_is_well_again_after_three_of_its_runs_and_not_by_a_pause(app
         run()
     look_after(app, 60)
     assert [one for one in heard if "ended" in one] == ["schedule_failing ended"]
+
+
+@on_sqlite
+def test_failing_attempts_are_not_resolved_by_a_pause_nor_by_running_out_of_retries(app, heard):
+    fail_once_each(app, charging(app, ConnectionError("the provider is down")), 3, timedelta(minutes=2))
+    assert app.send_alerts()
+    app.types.pause("charge")
+    look_after(app, 3_600)
+    app.types.resume("charge")
+    jobs = app.jobs.list(name="charge")
+    for job in jobs * 3:
+        move_back(app, schema.jobs.c.id, job.id, timedelta(minutes=11), "perform_at", "sort_key")
+        drain(app)
+    look_after(app, 3_600)
+    assert heard == ["retrying", "failures"]
+    [app.jobs.cancel(job.id) for job in jobs]
+    look_after(app, 3_600)
+    assert sorted(heard[2:]) == ["failures ended", "retrying ended"]
+
+
+@on_sqlite
+def test_a_problem_is_not_resolved_by_a_worse_one_that_hides_it(app, heard):
+    noop_job(app).enqueue()
+    assert app.send_alerts()
+    database = Path(app.database_name)
+    database.chmod(0o400)  # The connections that are open can still write, so the alerts are recorded.
+    look_after(app, 3_600)
+    database.chmod(0o600)
+    assert heard == ["unserved", "read_only"]
 
 
 @on_sqlite

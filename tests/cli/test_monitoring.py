@@ -24,7 +24,9 @@ def samples(text):
 
 @on_sqlite
 def test_check_exits_by_the_worst_problem(operator, app, failed):
-    assert operator("check")[:2] == (0, f"OK: no problems in {app.database_name}\n")
+    assert operator("check")[:2] == (0, f"OK: no problems in {app.database_name}, but no worker is running\n")
+    with app.worker():
+        assert operator("check")[:2] == (0, f"OK: no problems in {app.database_name}\n")
     app.queues.pause("mail")
     assert operator("check").status == 0
     failed()

@@ -23,6 +23,7 @@ from workhorse.model.attempts import Outcome
 from workhorse.model.errors import DatabaseError
 from workhorse.model.text import counted
 from workhorse.model.times import SECOND
+from workhorse.problems.database_faults import of_error
 from workhorse.problems.kinds import Problem
 from workhorse.registry import Registry
 from workhorse.tables import rows
@@ -98,7 +99,7 @@ class Alerter:
     def send_now(self) -> bool:
         """Looks and delivers once, from outside a worker. Returns False if a target is down.
 
-        If the database fails, it announces that. It then raises the error, unless the problems could be read.
+        If the database fails, it announces that. It then raises the error, unless a problem names the cause.
         """
         began = time.monotonic()
         while True:
@@ -114,7 +115,7 @@ class Alerter:
             except DatabaseError as error:
                 if not self._may_pass(error, began):
                     is_told = self.announce_outage(error)
-                    if self._last_look is None:
+                    if self._last_look is None and not of_error(error, self._store):
                         raise
                     return is_told
 
@@ -168,7 +169,8 @@ class Alerter:
         """Tells each target once for this host, without the database. Returns whether all have been told."""
         if not self.targets():
             return True
-        problem = self._cause() or outage(str(self._store), str(error), "written" if self._last_look else "read")
+        verb = "written" if self._last_look else "read"
+        problem = self._cause() or of_error(error, self._store) or outage(str(self._store), str(error), verb)
         with self._marks.turn() as is_mine:
             audience = self._audience_of(problem) if is_mine else []
             untold = [target for target in audience if not self._marks.has(target.id)]

@@ -16,7 +16,7 @@ from workhorse.history import activity
 from workhorse.model.errors import NotFound
 from workhorse.model.states import SUCCEEDED
 from workhorse.model.times import SECOND, to_micros
-from workhorse.problems.finders import find_problems
+from workhorse.problems.finders import find_with_effects
 from workhorse.problems.kinds import Problem
 from workhorse.schedules import catch_up, schedule_rows
 from workhorse.schedules.lateness import is_for_want_of_a_worker
@@ -28,6 +28,7 @@ DATABASE = "database"
 _OF_THE_DATABASE = ("unreachable", "read_only", "disk_full", "no_connections", "write_lock")
 
 _COME_WITH_A_RESTART = ("unserved", "no_worker", "schedule_conflict")
+_HIDDEN_BY_A_PAUSE = ("retrying", "backlog", "blocked", "unserved")
 _MINUTES_OF_RECENT_LIFE = 3  # A worker leaves a trace in the activity at least twice a minute.
 
 # In multiples of `dead_after`
@@ -63,7 +64,8 @@ class Look:
         self._conn, self._targets, self._dead_after = conn, targets, dead_after * SECOND
         # The alerts are read first. If another process acts on a later state, `alert_rows.apply` then sees it.
         self.alerts = {(one.target, topic_of(one.problem)): one for one in alert_rows.open_alerts(conn)}
-        self.problems, self._now = find_problems(conn), rows.now(conn)
+        self.problems, self._effects = find_with_effects(conn)
+        self._now = rows.now(conn)
         beats = (one.heartbeat_at for one in worker_rows.listing(conn))
         self.shows_writes = any(abs(self._now - to_micros(at)) <= self._dead_after for at in beats)
         self._outputs: dict[int, str | None] = {}
@@ -129,7 +131,18 @@ class Look:
             return True
         if alert.gone_at is None or abs(self._now - alert.gone_at) < _TIME_TO_STAY_AWAY * self._dead_after:
             return False
-        return not (problem.schedule and self._is_in_doubt(problem.schedule, problem))
+        return not (
+            self._is_only_hidden(problem) or (problem.schedule and self._is_in_doubt(problem.schedule, problem))
+        )
+
+    def _is_only_hidden(self, problem: Problem) -> bool:
+        """Whether a pause or a worse problem has taken this one's place. Neither mends anything."""
+        keys = {one.key for one in self.problems}
+        is_paused = f"name_paused:{problem.name}" in keys or f"queue_paused:{problem.queue}" in keys
+        if problem.key in self._effects or (is_paused and problem.kind in _HIDDEN_BY_A_PAUSE):
+            return True
+        ran_out = any(one.kind == "failures" and one.name == problem.name for one in self.problems)
+        return problem.kind == "retrying" and ran_out
 
     def _is_in_doubt(self, key: str, problem: Problem) -> bool:
         """Whether a schedule has yet to show, by its runs, that this problem of it is over."""

@@ -41,7 +41,8 @@ def check(
     if as_json:
         output.show_json([output.plain(one, job=output.job_as_json(one.job)) for one in problems[:limit]])
     else:
-        _describe(problems, status, limit, app.database_name)
+        is_deserted = not status and not any(worker.alive for worker in app.workers.list())
+        _describe(problems, status, limit, app.database_name + ", but no worker is running" * is_deserted)
     output.warn_if_cut(problems, limit, "problems")
     mention_older_file(ctx, output.warn if as_json else output.say)
     if not is_delivered:
@@ -49,12 +50,12 @@ def check(
     return status
 
 
-def _describe(problems: list["Problem"], status: int, limit: int, database: str) -> None:
+def _describe(problems: list["Problem"], status: int, limit: int, where: str) -> None:
     from workhorse.problems.finders import summary_tells_cause
 
     severities = Counter(one.severity for one in problems).items()
     counts = ", ".join(f"{count} {word}" if word == "critical" else counted(count, word) for word, count in severities)
-    output.say(f"{('OK', 'WARNING', 'CRITICAL', 'UNKNOWN')[status]}: {counts or 'no problems'} in {database}")
+    output.say(f"{('OK', 'WARNING', 'CRITICAL', 'UNKNOWN')[status]}: {counts or 'no problems'} in {where}")
     for problem in problems[:limit]:
         print()
         lines = problem.details if summary_tells_cause(problem) else (problem.cause, *problem.details)

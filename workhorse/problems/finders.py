@@ -39,13 +39,19 @@ _FOLLOW_FROM_A_FAULT = (
 
 
 def find_problems(conn: Connection) -> list[Problem]:
+    return find_with_effects(conn)[0]
+
+
+def find_with_effects(conn: Connection) -> tuple[list[Problem], set[str]]:
+    """Returns the problems, and the keys of those that are left out because they follow from one of these."""
     view = SystemView(conn)
     found = [problem for area in _AREAS for problem in area.find(view)]
     found += filter(None, [database_faults.find(view, found)])
     if not any(problem.kind in _STOP_WORK for problem in found):
         found += standstills.unexplained(view)
-    found = _without_effects(found, view)
-    return sorted(found, key=lambda problem: (problem.rank, -(problem.count or 0), problem.key))
+    causes = _without_effects(found, view)
+    effects = {problem.key for problem in found} - {problem.key for problem in causes}
+    return sorted(causes, key=lambda problem: (problem.rank, -(problem.count or 0), problem.key)), effects
 
 
 def _without_effects(found: Sequence[Problem], view: SystemView) -> list[Problem]:

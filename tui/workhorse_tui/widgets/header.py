@@ -53,8 +53,11 @@ class Header(Pane):
         if serious := severities["critical"] + severities["warning"]:
             worst = "critical" if severities["critical"] else "warning"
             return [span(f" {counted(serious, 'problem').upper()} ", f"badge-{worst}")]
-        is_known = self._vitals.problem_feed.value is not None and not self._refresher.trouble
-        return [span(" all is well ", "badge-good")] if is_known else []
+        if self._vitals.problem_feed.value is None or self._refresher.trouble:
+            return []
+        if not any(worker.alive for worker in self._vitals.workers):
+            return [span(" no worker ", "badge-warning")]
+        return [span(" all is well ", "badge-good")]
 
     def _counts(self, width: int) -> Line:
         summary, workers = self._vitals.summary_feed.value, self._vitals.workers
