@@ -13,7 +13,7 @@ PACKAGE_mariadb := mariadb-server
 PACKAGE_postgres := postgresql
 
 .PHONY: demo test test-newest test-versions lint calm chaos silence screenshots
-.PHONY: peers bench bench-ordinary bench-scale bench-features bench-limits bench-django
+.PHONY: peers bench bench-ordinary bench-scale bench-features bench-limits bench-django soak
 
 demo: $(VENV)/installed
 	$(BIN)/workhorse-tui --demo
@@ -73,6 +73,9 @@ bench-limits: $(VENV)/installed
 bench-django: $(VENV)/installed .venv-django/installed
 	.venv-django/bin/python -m pip install --quiet --requirement benchmarks/django-requirements.txt
 	$(BIN)/python -m benchmarks.django_tasks $(ARGS)
+
+soak: $(VENV)/installed
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 screenshots: $(VENV)/installed
 	$(BIN)/python -m screenshots.take

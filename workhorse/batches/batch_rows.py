@@ -192,7 +192,7 @@ def prune(conn: Connection, ids: Collection[int]) -> None:
         conn.execute(delete(batches).where(batch.id == id))
 
 
-def prune_empty(conn: Connection, age: float = 86_400, after: int | None = None) -> int | None:
+def prune_empty(conn: Connection, age: float, after: int | None = None) -> int | None:
     """Removes the batches that ended `age` seconds ago without a job, since no job's deletion takes them along.
 
     It looks at the next batches by id, and returns the last id if more may follow.

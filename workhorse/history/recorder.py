@@ -28,10 +28,12 @@ _REST_AFTER_FOLD = 100
 _SHORTEST_REST, _LONGEST_REST = 2.0, 60.0  # Seconds
 
 
-def note_start(conn: Connection, code: deploys.Code, dead_after: float) -> None:
-    """Notes the outage that a starting worker ends, and a deploy if its code is new."""
+def note_start(conn: Connection, declared: Registry, dead_after: float) -> None:
+    """Notes the outage that a starting worker ends, a deploy if its code is new, and its `keep_finished`."""
+    code = code_of(declared)
     outages.note_start(conn, dead_after)
     deploys.note_start(conn, code, dead_after)
+    deploys.note_keep_finished(conn, code.digest, declared.keep_finished)
 
 
 class Recorder:

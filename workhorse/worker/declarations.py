@@ -9,7 +9,6 @@ from workhorse.core.liveness.worker_rows import Profile
 from workhorse.core.queues import queue_settings
 from workhorse.db.dialects.base import LOCK_WAIT
 from workhorse.history import recorder
-from workhorse.history.recorder import code_of
 from workhorse.model.settings import MAX_POOL_SIZE, WorkerSettings
 from workhorse.registry import Registry
 from workhorse.schedules import declared_schedules, retirement
@@ -42,8 +41,8 @@ class Declarations:
 
     def write_schedules(self) -> None:
         """Also notes this start, which must be before the worker has its row, and before a schedule fires."""
-        code, dead_after = code_of(self._declared), self._context.settings.dead_after
-        self._context.store.write(recorder.note_start, code, dead_after, patience=_START_PATIENCE)
+        dead_after = self._context.settings.dead_after
+        self._context.store.write(recorder.note_start, self._declared, dead_after, patience=_START_PATIENCE)
         self._write_schedules(self._declared, self._declared.schedules, _START_PATIENCE)
 
     def write_rules(self) -> None:
@@ -107,5 +106,6 @@ def _profile(registry: Registry, settings: WorkerSettings) -> Profile:
         queue_rules=dict(registry.queue_rules),
         revision=steps.revision(),
         max_wait=registry.max_wait,
+        keep_finished=registry.keep_finished,
         release=registry.release,
     )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from workhorse.batches import batch_rows
+from workhorse.cleanup.cleaner import LOOK_EVERY, Cleaner
 from workhorse.core.attempt import live_notes
 from workhorse.core.attempt.attempt import Attempt
 from workhorse.core.attempt.context import Context
@@ -67,7 +67,7 @@ class Duties:
         self._store, self._token, self._is_leader = store, heartbeat.me.token, False
         self.recovery = recovery = Recovery(context, heartbeat, report_recovery)
         recorder, sampler = Recorder(context, self._token, tallying), Sampler(context, running)
-        prune_batches = partial(store.write, batch_rows.prune_empty, patience=LOCK_WAIT)
+        cleaner = Cleaner(store)
         self._list = [
             Duty("stacks", sampler.sample, SAMPLE_EVERY, first_in=0, at_stop=sampler.close, thread="stacks"),
             Duty("recovery", recovery.take_jobs_back, dead_after / 10, first_in=0),
@@ -85,8 +85,16 @@ class Duties:
             Duty("old history", recorder.tidy, _TIDY_EVERY, leader_only=True, at_stop=recorder.tidy),
             Duty("forgotten queues", Sweep(store).nudge_forgotten, _TIDY_EVERY, leader_only=True),
             Duty("dead workers", recovery.forget_long_dead, _TIDY_EVERY, leader_only=True),
-            Duty("empty batches", prune_batches, _TIDY_EVERY, leader_only=True),
             Duty("old stacks", partial(mailboxes.sweep, store), 2 * _TIDY_EVERY, leader_only=True),
+            Duty(
+                "clean-up",
+                cleaner.work,
+                LOOK_EVERY,
+                first_in=1,
+                leader_only=True,
+                at_stop=cleaner.work_before_stopping,
+                thread="clean-up",
+            ),
         ]
 
     def by_thread(self) -> list[list[Periodic]]:
