@@ -29,7 +29,7 @@ def test_a_job_hangs_on_a_socket_and_holds_a_serial_queue(app, on_call):
         hung, *_ = post_ledger.enqueue_many([{"entry": entry} for entry in range(13)])
         operator = on_call()
         operator.reads(
-            "BLOCKED",
+            "STUCK",
             "ledger has not moved",
             "12 wait",
             f"#{hung.id} post_ledger",
@@ -41,7 +41,7 @@ def test_a_job_hangs_on_a_socket_and_holds_a_serial_queue(app, on_call):
         operator.reads(f"#{hung.id} post_ledger has been held by")
         operator.press("y")
         operator.wait_until(lambda: app.jobs.count(state="succeeded") == 13)
-        operator.reads(f"still runs #{hung.id}", gone="BLOCKED")
+        operator.reads(f"still runs #{hung.id}", gone="has not moved")
 
 
 @pytest.mark.databases("postgres")

@@ -39,13 +39,13 @@ class Terminal:
     def __init__(self, *command, size=(80, 24), env=None, cwd=None):
         self._master, slave = os.openpty()
         self.resize(*size)
-        settings = {name: value for name, value in os.environ.items() if name not in ("NO_COLOR", "COLORTERM")}
+        settings = {name: value for name, value in os.environ.items() if name not in ("NO_COLOR", "COLORTERM", "TMUX")}
         self.process = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _TAKE_TERMINAL, *map(str, command)],
             stdin=slave,
             stdout=slave,
             stderr=slave,
-            env=settings | {"TERM": "xterm-256color"} | (env or {}),
+            env=settings | {"TERM": "xterm-256color", "LC_ALL": "C.UTF-8"} | (env or {}),
             cwd=cwd,
             start_new_session=True,
         )

@@ -77,8 +77,8 @@ def test_when_the_selection_vanishes_the_next_key_spares_its_neighbour(app, gree
     operator.press("p")
     operator.wait_for("is gone, so nothing was done")
     assert app.queues.get("b").pause is None
-    operator.press("p")
-    operator.wait_for("Paused queue b.")
+    operator.press("p", "enter")
+    operator.wait_for("Paused queue b ")
 
 
 def test_marked_jobs_are_acted_on_together(app, greet, operate):
@@ -157,7 +157,7 @@ def test_detail_masks_secrets_says_why_a_job_waits_and_shows_what_was_copied(gre
     operator.press("enter")
     assert "hunter2" not in operator.wait_for('password = "***"', "no worker is running", "Timeline")
     operator.press("c")
-    operator.wait_for("Copied: 1")
+    assert operator.wait_for("Copied to the clipboard").splitlines()[-2].strip() == "1"
     assert operator.console.clipboard == "1"
 
 

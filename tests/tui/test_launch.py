@@ -66,7 +66,7 @@ def test_a_crash_shows_no_locals_and_is_no_success(app, url, project, launch):
 def test_a_plain_terminal_gets_words_a_reverse_cursor_and_only_its_own_colours(app, url, launch, env, colours):
     app.job(lambda: None, name="any").enqueue()
     terminal = launch("--db", url, env=env)
-    terminal.wait_for("> ■ UNSERVED")
+    terminal.wait_for("> ■ NO WORKER")
     codes = {int(code) for codes in re.findall(rb"\x1b\[([\d;]+)m", terminal.received) for code in codes.split(b";")}
     used = {code for code in codes if code >= 30} - {39, 49}
     assert 7 in codes and not {38, 48} & codes
@@ -93,12 +93,12 @@ def test_the_terminal_keeps_the_mouse_unless_it_is_asked_for(app, url, launch, o
 @pytest.mark.parametrize("ending", ["quit", "kill"])
 def test_the_demo_has_a_stuck_job_to_reset_and_leaves_no_process(launch, tmp_path, ending):
     terminal = launch("--demo", size=(120, 40), env={"TMPDIR": str(tmp_path)})
-    terminal.wait_for("> ■ STUCK", "holds queue billing", "x SMTPConnectError", "deploy", "████", timeout=60)
+    terminal.wait_for("> ■ WORKER DOWN", "holds queue billing", "x SMTPConnectError", "deploy", "████", timeout=60)
     children = psutil.Process(terminal.process.pid).children(recursive=True)
     assert psutil.STATUS_STOPPED in {child.status() for child in children}
     if ending == "quit":
         terminal.send("ry")
-        terminal.wait_for("Reset job #", gone="STUCK")
+        terminal.wait_for("Reset job #", gone="holds queue billing")
         terminal.send("q")
         assert terminal.wait_for_exit() == 0
         assert not list(tmp_path.glob("workhorse-demo-*"))

@@ -23,8 +23,8 @@ def test_types_names_a_slowdown_and_its_deploy_lists_the_slowest_and_pauses(app,
     operator.press("7")
     operator.wait_for("Duration of render", "0.2s before, 2.0s since", "after the deploy", "([b]v2)")
     assert "10x" in operator.selected
-    operator.press("p", "w")
-    operator.wait_for("Paused job name render.", "[6h]")
+    operator.press("p", "enter", "w")
+    operator.wait_for("Paused job name render ", "[6h]")
     assert list(app.types.paused()) == ["render"]
     operator.press("enter")
     operator.wait_for("Slowest runs of render in 6h", "2.0s")

@@ -37,11 +37,11 @@ def test_a_killed_workers_job_is_named_on_the_first_screen_and_freed_with_r_y(ap
     wait_until(lambda: app.workers.list()[0].state == "dead")
 
     terminal = launch("--db", url)
-    terminal.wait_for(f"> ■ STUCK     #{first.id} charge holds queue billing, 7 behind", owner, "r reset")
+    terminal.wait_for("> ■ WORKER DOWN", f"#{first.id} charge holds queue billing, 7 behind", owner, "r reset")
     terminal.send("r")
     terminal.wait_for("This frees queue billing", "Its worker is dead", "f mark failed")
     terminal.send("y")
-    terminal.wait_for("Reset job #", gone="STUCK")
+    terminal.wait_for("Reset job #", gone="holds queue")
     terminal.send("q")
 
     assert terminal.wait_for_exit() == 0
@@ -84,7 +84,7 @@ def test_a_flooding_schedule_is_paused_and_emptied_in_four_keys(app, operate):
     operator = operate()
     operator.press("4")
     operator.wait_until(lambda: "flood" in operator.selected)
-    operator.press("p")
+    operator.press("p", "enter")
     operator.wait_for("p resume")
     operator.press("x")
     operator.wait_for("30 jobs matching state:waiting schedule:flood")
@@ -132,8 +132,8 @@ def test_a_missed_run_shows_its_lateness_and_runs_with_bang_y(app, url, operate)
 
     with Workhorse(url).worker():
         operator = operate()
-        operator.wait_for("LATE", "nightly was due", "s ago; no ", "! run now")
-        operator.select("LATE")
+        operator.wait_for("NOT RUN", "nightly was due", "s ago; no ", "! run now")
+        operator.select("NOT RUN")
         operator.press("!", "y")
         operator.wait_for("runs now, as job #")
     assert [job.occurrence for job in app.jobs.list(schedule="nightly")] == [due_at]
@@ -151,7 +151,7 @@ def test_an_expired_run_shows_and_runs_with_bang_y(app, operate):
         wait_until(lambda: app.schedules.get("nightly").recent)
 
     operator = operate()
-    operator.wait_for("EXPIRED", "nightly was due", "ago")
+    operator.wait_for("NOT RUN", "nightly was due", "ago")
     operator.press("!", "y")
     operator.wait_for("runs now, as job #")
     assert app.jobs.count(schedule="nightly", state="waiting") == 1
@@ -218,12 +218,12 @@ def test_markup_escapes_and_wide_characters_show_as_harmless_text(app, url, laun
     for keys, *texts in [
         ("", f"ValueError in {shown}"),
         ("\r", f"logged {shown}", "Traceback"),
-        ("c", "Copied: Traceback"),
+        ("c", "Copied to the clipboard", "Traceback"),
         ("2", "Selected job", f"about      {shown}"),
         ("r", "Retry job", f"ValueError: {shown}"),
         ("n3", "Its next jobs", f": {shown}"),
         ("4", f"runs       {shown}"),
-        ("p", f"Paused schedule {shown}"),
+        ("p\r", f"Paused schedule {shown}"),
         ("6", f"queue {shown}"),
     ]:
         terminal.send(keys)

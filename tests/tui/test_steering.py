@@ -85,8 +85,8 @@ def test_the_palette_finds_by_name_asks_as_the_keys_do_and_obeys_read_only(app, 
     for queue in ("mailing", "mail"):
         greet.options(queue=queue).enqueue()
     operator = operate()
-    operator.press(*":pause mail", "enter")
-    operator.wait_for("Paused queue mail.")
+    operator.press(*":pause mail", "enter", "enter")
+    operator.wait_for("Paused queue mail until it is resumed.")
     operator.press(*":run nightly", "enter")
     operator.wait_for("Run it now?")
     operator.press("escape", *":queue mailing", "enter")
@@ -136,7 +136,7 @@ def test_s_shows_a_running_jobs_line_without_values_and_then_its_abandoned_threa
             operator.wait_for("s stack")
             operator.press("s")
             assert "hunter2" not in operator.wait_for("test_steering.py", "hang: release.wait(60)")
-            operator.press("D", "y")
+            operator.press("D")
             operator.wait_for("has no supervisor", "run `kill")
             operator.press("r", "f")
             operator.wait_for("hang is now failed, but its thread goes on", "r retry", gone="r reset")
@@ -160,7 +160,8 @@ def test_o_sorts_by_each_column_in_turn_and_the_mouse_picks_rows_and_keys(greet,
     operator.wait_until(lambda: " c " in operator.selected)
     operator.click("   a  ")
     operator.click("pause")
-    operator.wait_for("Paused queue a.")
+    operator.press("enter")
+    operator.wait_for("Paused queue a ")
 
 
 def test_tab_enters_the_overviews_panes(greet, operate):
@@ -224,9 +225,9 @@ def test_a_pause_can_be_given_an_end_and_shows_it(app, greet, operate):
     operator = operate(size=(140, 30))
     operator.press("3")
     operator.select(" mail ")
-    operator.press("P", *"soon", "enter")
+    operator.press("p", *"soon", "enter")
     operator.wait_for("must be a duration")
     operator.press("ctrl+u", *"2h", "tab", *"moving", "enter")
-    operator.wait_for("paused for another", "moving")
+    operator.wait_for("paused for another", "moving", "Paused queue mail for 2h, until ")
     pause = app.queues.get("mail").pause
     assert (pause.until - pause.at).total_seconds() == 7200

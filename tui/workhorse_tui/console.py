@@ -1,5 +1,6 @@
 """The Textual application: it holds the screens, hands them keys, and runs their work off the UI's thread."""
 
+import math
 import sys
 import threading
 import time
@@ -16,10 +17,10 @@ from textual.driver import Driver
 from workhorse.model.errors import WorkhorseError
 from workhorse.model.text import counted
 from workhorse.model.times import brief
-from workhorse_tui import refresh
+from workhorse_tui import refresh, tmux
 from workhorse_tui.interface import View
 from workhorse_tui.keys import Key, find, hint
-from workhorse_tui.lines import Line, blank, cut, harmless, span, wrap
+from workhorse_tui.lines import Line, blank, harmless, paragraphs, span, wrap
 from workhorse_tui.screens.help import ROW_KEYS
 from workhorse_tui.screens.navigation import Navigation
 from workhorse_tui.screens.palette import Palette
@@ -61,7 +62,7 @@ class ConsoleApp(App[None], inherit_bindings=False):
         self.is_quitting = False
         self.repeatable: list[Key] = []
         self.crash: Exception | None = None
-        self._message: tuple[Line, float] = ([], 0)
+        self._message: tuple[list[Line], float] = ([], 0)
         self._held_keys: list[str] | None = None  # Keys that wait for the work of `before_next_key` to end.
         self._navigation = Navigation(self)
         self._header = Header(session, self.refresher, self._navigation.names)
@@ -126,11 +127,17 @@ class ConsoleApp(App[None], inherit_bindings=False):
         return Key(self._navigation.key_of(screen), screen, partial(self.go_to, screen, row))
 
     def _say(self, text: object, role: str) -> None:
-        self._message = [span(text, role)], time.monotonic() + _MESSAGE_SECONDS
+        self._message = [[span(text, role)]], time.monotonic() + _MESSAGE_SECONDS
 
     def copy(self, text: str) -> None:
-        self.copy_to_clipboard(harmless(text, multiline=True))
-        self._say(f"Copied: {cut(' '.join(text.split()), 280)}", "")
+        text = harmless(text, multiline=True)
+        self.copy_to_clipboard(text)
+        self.before_next_key(partial(tmux.set_buffer, text), partial(self._show_copied, text))
+
+    def _show_copied(self, text: str, is_in_tmux: bool) -> None:
+        where = "tmux's buffer" if is_in_tmux else "the clipboard, if your terminal allows that"
+        lines = [[span(f"Copied to {where}:", "muted")], *paragraphs(text, "", self.size.width - 2)]
+        self._message = lines, math.inf  # It stays until the next key, so that it can be selected by hand.
 
     def in_background(
         self, work: Callable[[], Any], then: Callable[[Any], object], failed: Callable[[WorkhorseError], object]
@@ -177,8 +184,9 @@ class ConsoleApp(App[None], inherit_bindings=False):
         if self.return_code is not None:  # The UI is closing, and its widgets may be gone.
             return
         self.view.prepare()
+        is_stale = self.refresher.trouble is not None
         for pane in self.view.query(Pane):
-            pane.is_behind = self.dialog is not None
+            pane.is_behind, pane.is_stale = self.dialog is not None, is_stale
             pane.paint()
         self._header.current_tab = self._navigation.number
         self._header.paint()
@@ -232,8 +240,13 @@ class ConsoleApp(App[None], inherit_bindings=False):
                 key.run()
         elif self.prompt:
             self._type(self.prompt, name)
-        elif key := find(name, [*self.offered_keys(), *repeatable]):
+        elif key := find(name, repeatable):
             self.run_key(key)
+        elif key := find(name, self.offered_keys()):
+            if key.writes and (doubt := self.view.doubt()):
+                self._say(doubt, "warning")
+            else:
+                self.run_key(key)
         elif not self.view.move(name) and name in ROW_KEYS:
             self._say(self.view.refuse(name), "warning")
 
@@ -296,10 +309,13 @@ class ConsoleApp(App[None], inherit_bindings=False):
         return key_bar(keys, [key for key in self._general_keys() if not find(key.name, keys)], width)
 
     def _message_lines(self) -> list[Line]:
-        line, until = self._message
+        lines, until = self._message
         if self.prompt:
             return self.prompt.lines(self.size.width)
         if time.monotonic() > until:
             trouble = self.refresher.trouble
-            line = [span("Showing the last data and trying again: ", "critical"), span(trouble)] if trouble else []
-        return [[blank(), *row] for row in wrap(line, self.size.width - 2)[:4]] if line else []
+            lines = [[span("Showing the last data and trying again: ", "critical"), span(trouble)]] if trouble else []
+        rows = [row for line in lines for row in wrap(line, self.size.width - 2)[:4]]
+        if len(rows) > (most := max(self.size.height - 2, 2)):
+            rows[most - 1 :] = [[span(f"and {len(rows) - most + 1:,} more lines", "muted")]]
+        return [[blank(), *row] for row in rows]

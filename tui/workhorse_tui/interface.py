@@ -43,7 +43,7 @@ class Console(Protocol):
         """Does what a key does, unless it writes and the console is read-only."""
 
     def copy(self, text: str) -> None:
-        """Copies text to the clipboard and shows it too, since many terminals silently drop the request."""
+        """Copies text to the clipboard or to tmux, and shows it too, since many terminals silently drop the request."""
 
     def perform(self, work: Callable[[], str]) -> None:
         """Runs an operator's action in the background, and reports the text that it returns, or its error."""
@@ -102,6 +102,10 @@ class View(Widget):
 
     def focus_on(self, pane: Widget) -> None:
         """Is called when a pane was clicked."""
+
+    def doubt(self) -> str | None:
+        """Says why a key that changes something may not be meant for the selection. The console then refuses it."""
+        return None
 
     def refuse(self, key: str) -> str:
         """Returns the message for an action's key that does not apply now."""

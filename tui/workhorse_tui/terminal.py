@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from workhorse.core.attempt import forked
 from workhorse_tui.output import Output
+from workhorse_tui.stand_ins import has_utf8, in_ascii
 
 if TYPE_CHECKING:
     from textual.driver import Driver
@@ -57,13 +58,16 @@ class Terminal:
     def driver(self) -> "type[Driver]":
         from textual.drivers.linux_driver import LinuxDriver
 
-        keyboard, screen = self._keyboard, self._screen
+        keyboard, screen, is_ascii = self._keyboard, self._screen, not has_utf8()
 
         class DuplicateDriver(LinuxDriver):
             def __init__(self, *args: Any, **kwargs: Any) -> None:
                 super().__init__(*args, **kwargs)
                 self._file = open(screen, "w", encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
                 self.fileno, self.input_tty = keyboard, True
+
+            def write(self, data: str) -> None:
+                super().write(in_ascii(data) if is_ascii else data)
 
             def run_input_thread(self) -> None:
                 while True:

@@ -3,7 +3,9 @@
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any
 
+from workhorse.alerts.marks import outage
 from workhorse.app import Workhorse
+from workhorse.model.errors import DatabaseError
 from workhorse.model.records import Job, WorkerInfo
 from workhorse.model.times import brief, clock
 from workhorse.model.words import job_word
@@ -15,11 +17,21 @@ from workhorse_tui.refresh import Feed
 
 class Vitals:
     def __init__(self, app: Workhorse) -> None:
-        self.workers_and_time = Feed(lambda: (app.workers.list(), app.reports.now()), is_vital=True)
+        self._app = app
+        self._outage: Problem | None = None
+        self.workers_and_time = Feed(self._read_workers_and_time, is_vital=True)
         self.problem_feed = Feed(app.problems, is_vital=True)
         self.summary_feed = Feed(app.reports.summary)
         self.feeds: list[Feed[Any]] = [self.workers_and_time, self.problem_feed, self.summary_feed]
         self.zone: tzinfo | None = None  # None is the local zone, which follows `TZ`.
+
+    def _read_workers_and_time(self) -> tuple[list[WorkerInfo], datetime]:
+        app = self._app
+        try:
+            return app.workers.list(), app.reports.now()
+        except DatabaseError as error:
+            self._outage = app.reports.fault_behind(error) or outage(app.database_name, str(error))
+            raise
 
     @property
     def now(self) -> datetime:
@@ -31,8 +43,16 @@ class Vitals:
         return self.workers_and_time.value[0] if self.workers_and_time.value else []
 
     @property
+    def known_problems(self) -> list[Problem] | None:
+        """Gives None before the first read. While the database cannot be read, that comes before the last ones."""
+        found = self.problem_feed.value
+        if self.workers_and_time.error and self._outage:
+            return [self._outage, *(one for one in found or () if one.key != self._outage.key)]
+        return found
+
+    @property
     def problems(self) -> list[Problem]:
-        return self.problem_feed.value or []
+        return self.known_problems or []
 
     def time_of(self, feed: Feed[Any]) -> datetime:
         """Returns the database's time at a feed's last read. Its rows' ages count to that, and not to now."""

@@ -39,9 +39,13 @@ class Reports(Operations):
         try:
             return self._store.read(find_problems)
         except DatabaseError as error:
-            if problem := of_error(error, self._unchecked):
+            if problem := self.fault_behind(error):
                 return [problem]
             raise
+
+    def fault_behind(self, error: DatabaseError) -> Problem | None:
+        """The full disk, read-only database or lack of connections that has caused this error, if one has."""
+        return of_error(error, self._unchecked)
 
     def summary(self, *, cap: int = COUNT_CAP) -> Summary:
         def read(conn: Connection) -> Summary:

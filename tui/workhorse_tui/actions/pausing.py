@@ -1,6 +1,7 @@
-"""Pausing and resuming queues and schedules."""
+"""Pausing and resuming queues, job names and schedules."""
 
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from functools import partial
 
 from workhorse.model.records import ResumePreview
@@ -16,11 +17,11 @@ from workhorse_tui.widgets.prompt import Field, Form
 _MOST_PREVIEWED = 4
 
 
-def _for_each(console: Console, act: Callable[[str], object], names: Sequence[str], noun: str, did: str) -> None:
+def _resume(console: Console, resume: Callable[[str], object], names: Sequence[str], noun: str) -> None:
     def work() -> str:
         for name in names:
-            act(name)
-        return f"{did} {_subject(names, noun)}."
+            resume(name)
+        return f"Resumed {_subject(names, noun)}."
 
     console.perform(work)
 
@@ -40,46 +41,53 @@ def _to_toggle(is_paused: Mapping[str, object]) -> tuple[list[str], bool]:
 
 def queue_pause_key(console: Console, is_paused: Mapping[str, object]) -> Key:
     queues, (names, are_paused) = console.ops.queues, _to_toggle(is_paused)
-    label, act, did = ("resume", queues.resume, "Resumed") if are_paused else ("pause", queues.pause, "Paused")
-    return Key("p", label, partial(_for_each, console, act, names, "queue", did), writes=True)
+    if are_paused:
+        return Key("p", "resume", partial(_resume, console, queues.resume, names, "queue"), writes=True)
+    return Key("p", "pause", partial(_ask_to_pause, console, queues.pause, names, "queue"), writes=True)
 
 
 def name_pause_key(console: Console, is_paused: Mapping[str, object]) -> Key:
     types, (names, are_paused) = console.ops.types, _to_toggle(is_paused)
-    label, act, did = ("resume", types.resume, "Resumed") if are_paused else ("pause", types.pause, "Paused")
-    return Key("p", label, partial(_for_each, console, act, names, "job name", did), writes=True)
+    if are_paused:
+        return Key("p", "resume", partial(_resume, console, types.resume, names, "job name"), writes=True)
+    return Key("p", "pause", partial(_ask_to_pause, console, types.pause, names, "job name"), writes=True)
 
 
 def schedule_pause_key(console: Console, is_paused: Mapping[str, object]) -> Key:
     keys, are_paused = _to_toggle(is_paused)
     if are_paused:
         return Key("p", "resume", partial(_ask_to_resume, console, keys), writes=True)
-    return Key("p", "pause", partial(_for_each, console, console.ops.schedules.pause, keys, "schedule", "Paused"), True)
+    return Key("p", "pause", partial(_ask_to_pause, console, console.ops.schedules.pause, keys, "schedule"), True)
 
 
-def timed_pause_key(console: Console, pause: Callable[..., object], names: Sequence[str], noun: str) -> Key:
-    """Returns the key that asks how long to pause for, and why. `pause` is the method of queues, types or schedules."""
+def _ask_to_pause(console: Console, pause: Callable[..., object], names: Sequence[str], noun: str) -> None:
+    """Asks for how long, and why. `pause` is the method of queues, types or schedules."""
 
     def accept(duration: str, reason: str) -> None:
-        length = seconds(duration, "the duration", positive=True) if duration.strip() else None
-        did = "Paused" if length is None else f"For {brief(length)}, paused"
-        _for_each(console, partial(pause, reason=reason, duration=length), names, noun, did)
+        length = seconds(duration, "the duration", positive=True) if duration else None
 
-    def ask() -> None:
-        fields = [
-            Field("for", example="such as 30m; empty for until it is resumed"),
-            Field("why", example="shown to others while it lasts"),
-        ]
-        console.prompt = Form([span("Pause "), span(_subject(names, noun), "accent")], fields, accept)
+        def work() -> str:
+            for name in names:
+                pause(name, reason=reason or None, duration=length)
+            if length is None:
+                return f"Paused {_subject(names, noun)} until it is resumed."
+            end = console.vitals.clock(console.ops.reports.now() + timedelta(seconds=length))
+            return f"Paused {_subject(names, noun)} for {brief(length)}, until {end} {console.vitals.zone_name}."
 
-    return Key("P", "pause for a while", ask, writes=True, in_bar=False)
+        console.perform(work)
+
+    fields = [
+        Field("for", example="such as 30m; leave it empty to pause until resumed"),
+        Field("why", example="shown to others while it lasts"),
+    ]
+    console.prompt = Form([span("Pause "), span(_subject(names, noun), "accent")], fields, accept, "pause")
 
 
 def _ask_to_resume(console: Console, keys: Sequence[str]) -> None:
     schedules = console.ops.schedules
 
     def resume(skip_missed: bool) -> None:
-        _for_each(console, partial(schedules.resume, skip_missed=skip_missed), keys, "schedule", "Resumed")
+        _resume(console, partial(schedules.resume, skip_missed=skip_missed), keys, "schedule")
 
     def show(previews: list[ResumePreview]) -> None:
         body = [_catch_up(console, key, preview) for key, preview in zip(keys, previews, strict=True)]

@@ -14,7 +14,7 @@ from workhorse.problems.kinds import Problem
 from workhorse_tui import cells
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key, turn_of
-from workhorse_tui.lines import Line, span
+from workhorse_tui.lines import Line
 from workhorse_tui.refresh import Feed
 from workhorse_tui.screens.activity import Activity
 from workhorse_tui.screens.base import FRAME, HEADER_AND_KEYS, Row, TableView, cut_note
@@ -54,7 +54,7 @@ class Overview(TableView[Any]):
         self._actions = Feed(lambda: ops.reports.actions(limit=_MOST_ROWS), every=2)
         self.table = self._problems = ProblemList(console)
         self._activity = Activity(console)
-        self._parts = [_Part(self._problems, lambda: vitals.problem_feed.value, self._problem_keys), *self._lists()]
+        self._parts = [_Part(self._problems, lambda: vitals.known_problems, self._problem_keys), *self._lists()]
         tables = [part.table for part in self._parts]
         self._middle, self._lower = Row(*tables[1:4]), Row(*tables[4:], id="activity")
 
@@ -79,27 +79,27 @@ class Overview(TableView[Any]):
 
         return [
             _Part(
-                _listing("Queues", queues, "name", "No work waits"),
+                _listing("Queues", queues, "name"),
                 lambda: self._queues.value,
                 lambda queue: [show("Queues", queue.name), *queue_keys(console, [queue], queue)],
             ),
             _Part(
-                _listing("Schedules", ranking.brief_grid(), "key", "None"),
+                _listing("Schedules", ranking.brief_grid(), "key"),
                 ranking.ranked,
                 lambda schedule: [show("Schedules", schedule.key), *schedule_keys(console, [schedule], schedule)],
             ),
             _Part(
-                _listing("Workers", workers, "id", "None running"),
+                _listing("Workers", workers, "id"),
                 lambda: sorted(vitals.workers, key=partial(by_health, vitals)),
                 lambda worker: [show("Workers", worker.id), *worker_keys(console, worker)],
             ),
             _Part(
-                _listing("Running and locked", job_grid(vitals, self._held_jobs), "id", "No job is running"),
+                _listing("Running and locked", job_grid(vitals, self._held_jobs), "id"),
                 lambda: self._held_jobs.value,
                 self._job_keys,
             ),
             _Part(
-                _listing("Latest actions", action_grid(vitals), "id", "Nobody has stepped in"),
+                _listing("Latest actions", action_grid(vitals), "id"),
                 lambda: self._actions.value,
                 lambda entry: [show("Log", entry.id)],
             ),
@@ -126,7 +126,7 @@ class Overview(TableView[Any]):
 
     @property
     def _shown(self) -> list[Table[Any]]:
-        return [part.table for part in self._parts[: None if self.is_tall else 4]]
+        return [self._problems, *(part.table for part in self._parts[1:] if part.table.display)]
 
     def offered_keys(self) -> list[Key]:
         part, row = next(part for part in self._parts if part.table is self.table), self.table.selected
@@ -146,36 +146,48 @@ class Overview(TableView[Any]):
         self.table = next((table for table in self._shown if table is pane), self.table)
 
     def prepare(self) -> None:
-        if self.table not in self._shown:
-            self.table = self._problems
         self._problems.queues = self._queues.value or []
         for table, rows, _ in self._parts:
             table.show(rows())
+        self._share_height()
+        if self.table not in self._shown:
+            self.table = self._problems
+        for table, _, _ in self._parts:
             table.has_cursor = table is self.table
             if table is not self._problems:
                 table.frame_role = "accent" if table.has_cursor else "frame"
         for table in (self._parts[1].table, self._parts[4].table):  # These are the queues and the running jobs.
             table.note = cut_note(table.rows, _MOST_ROWS)
-        self._share_height()
+
+    def doubt(self) -> str | None:
+        if self.table is self._problems and self._problems.has_just_jumped:
+            return "The problem that you had selected is over, so nothing was done. Press again for this one."
+        return None
 
     def _share_height(self) -> None:
-        """Gives the problems the lines that they need, then the lists, and what is left to the charts."""
+        """Gives the problems the lines that they need, then the lists that have rows, and the rest to the charts."""
         width, height = self.app.size
         room = height - HEADER_AND_KEYS
-        problems = self._problems.height_wanted(width, max(room - _LEAST_LIST, 5) if room < 30 else room // 2)
-        room -= problems
-        rows = {self._middle: self._shown[1:4], self._lower: self._shown[4:]}
-        wanted = {row: max(len(one.rows) for one in tables) for row, tables in rows.items() if tables}
-        kept = _USUAL_CHART if room >= _USUAL_CHART + _LEAST_LIST * len(wanted) else 0
-        self._problems.styles.height, self._lower.display = problems, self.is_tall
-        for n, row in enumerate(sorted(wanted, key=wanted.__getitem__)):
-            lines = max(min(wanted[row] + 1 + FRAME, (room - kept) // (len(wanted) - n)), 0)
-            lines = max(lines, min(1 + FRAME, room))
-            row.styles.height, room = lines, room - lines
+        most = room if room < 30 else room * 2 // 3
+        problems = self._problems.height_wanted(width, most, most - 2 * _LEAST_LIST)
+        self._problems.styles.height, room = problems, room - problems
+        tables = [part.table for part in self._parts]
+        rows = {self._middle: tables[1:4], self._lower: tables[4:]}
+        wanted = {row: max(len(one.rows) for one in rows[row]) for row in (*rows,)[: 1 + self.is_tall]}
+        filled = sorted((row for row in wanted if wanted[row]), key=wanted.__getitem__)
+        kept = _USUAL_CHART if room >= _USUAL_CHART + _LEAST_LIST * len(filled) else 0
+        heights = dict.fromkeys(rows, 0)
+        for n, row in enumerate(filled):
+            lines = min(wanted[row] + 1 + FRAME, (room - kept) // (len(filled) - n))
+            heights[row] = lines if lines > FRAME else 0
+            room -= heights[row]
+        for row, lines in heights.items():
+            row.display, row.styles.height = lines > 0, lines
             for table in rows[row]:
-                table.has_titles = lines > min(wanted[row] + FRAME, _LEAST_LIST + 1)
+                table.display = bool(lines and table.rows)
+                table.has_titles = lines > min(wanted.get(row, 0) + FRAME, _LEAST_LIST + 1)
         self._activity.display, self._activity.styles.height = room >= _LEAST_CHART, min(max(room, 0), _TALLEST_CHART)
 
 
-def _listing(title: str, grid: Grid[Any], key: str, when_empty: str) -> Table[Any]:
-    return Table(title, grid, lambda row: getattr(row, key), lambda: [[span(when_empty, "muted")]], id=None)
+def _listing(title: str, grid: Grid[Any], key: str) -> Table[Any]:
+    return Table(title, grid, lambda row: getattr(row, key), list, id=None)

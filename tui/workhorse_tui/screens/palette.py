@@ -7,7 +7,7 @@ from typing import Any
 from workhorse.batches.records import batch_label
 from workhorse.model.errors import NotFound
 from workhorse.model.records import Queue, Schedule
-from workhorse_tui.actions.pausing import name_pause_key
+from workhorse_tui.actions.pausing import name_pause_key, queue_pause_key, schedule_pause_key
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key, hint
 from workhorse_tui.lines import Line, blank, cut, span, spread, tinted
@@ -37,6 +37,11 @@ def _does_the_opposite(key: Key, words: Sequence[str]) -> bool:
     verb = _act_of(key).partition(" ")[0]
     own, other = (any(one.startswith(word) for word in words) for one in (verb, _OPPOSITES.get(verb, "")))
     return key.writes and other and not own
+
+
+def _anew(pause: Key, is_paused: object) -> list[Key]:
+    """Offers to give what is paused already another end or reason."""
+    return [pause._replace(label="pause anew")] if is_paused else []
 
 
 class Palette(Prompt):
@@ -77,11 +82,16 @@ class Palette(Prompt):
         paused = ops.types.paused()
         choices: list[Key] = []
         for name, queue in queues.items():
-            choices += self._about("queue", name, "Queues", name, queue_keys(console, [queue], queue))
+            keys = [*queue_keys(console, [queue], queue), *_anew(queue_pause_key(console, {name: None}), queue.pause)]
+            choices += self._about("queue", name, "Queues", name, keys)
         for key, schedule in schedules.items():
-            choices += self._about("schedule", key, "Schedules", key, schedule_keys(console, [schedule], schedule))
+            anew = _anew(schedule_pause_key(console, {key: None}), schedule.pause)
+            keys = [*schedule_keys(console, [schedule], schedule), *anew]
+            choices += self._about("schedule", key, "Schedules", key, keys)
         for name in sorted({*paused, *(name for worker in console.vitals.workers for name in worker.job_names)}):
-            choices += self._about("job name", name, "Types", name, [name_pause_key(console, {name: name in paused})])
+            anew = _anew(name_pause_key(console, {name: None}), name in paused)
+            keys = [name_pause_key(console, {name: name in paused}), *anew]
+            choices += self._about("job name", name, "Types", name, keys)
         for batch in ops.batches.list(limit=_MOST_READ, unfinished=True):
             label = batch_label(batch)
             choices.append(Key("", label, partial(console.go_to, "Batches", batch.id, str(batch.id))))

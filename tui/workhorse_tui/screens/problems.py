@@ -1,5 +1,7 @@
 """The list of what is wrong, the keys that mend each entry, and the page behind it."""
 
+import math
+import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,8 +10,9 @@ from workhorse.model.records import Queue
 from workhorse.model.text import counted
 from workhorse.problems.kinds import Problem
 from workhorse_tui.interface import Console
-from workhorse_tui.keys import Key, hints
+from workhorse_tui.keys import Key, find, hints
 from workhorse_tui.lines import Line, Span, blank, cut, heading, labelled, span, wrap
+from workhorse_tui.screens.base import FRAME
 from workhorse_tui.screens.job_detail import JobPage
 from workhorse_tui.screens.jobs import Jobs
 from workhorse_tui.screens.remedies import cure, remedy_keys
@@ -17,36 +20,32 @@ from workhorse_tui.widgets.grid import Column, Grid
 from workhorse_tui.widgets.table import Table
 
 _SIGNS = {"critical": "■", "warning": "▲", "notice": "·"}
-_LABELS = {
-    "disk_full": "disk full",
-    "read_only": "read-only",
-    "no_connections": "no conn",
-    "standstill": "halted",
-    "not_polling": "hung",
-    "boot_failed": "no boot",
-    "no_worker": "no worker",
-    "failures": "failing",
-    "expiries": "expired",
-    "locked_long": "locked",
-    "overrunning": "overrun",
-    "running_long": "slow",
-    "write_lock": "lock",
-    "lock_wait": "lock",
-    "slowdown": "slower",
-    "old_transaction": "old txn",
-    "notifier_down": "notifier",
-    "no_cleanup": "clean-up",
+# The runbook is grouped by these labels.
+LABELS = {
+    "DATABASE": "unreachable disk_full read_only no_connections old_transaction",
+    "DB LOCK": "write_lock lock_wait",
+    "NO WORKER": "unserved no_worker",
+    "WORKER DOWN": "stuck worker_stalled worker_dead boot_failed not_polling",
+    "CRASH": "crash",
+    "STUCK": "blocked standstill deadlock running_long schedule_hung overrunning locked_long abandoned",
+    "FAILING": "retrying failures schedule_failing held batch_held",
+    "BACKLOG": "backlog",
+    "SLOW": "slowdown",
+    "NOT RUN": "schedule_late schedule_missed schedule_cancelled schedule_silent schedule_ahead expiries",
+    "ALERTS": "alert_failing heartbeat_failing",
+    "SETUP": "schedule_damaged schedule_conflict notifier_down no_cleanup",
+    "PAUSED": "queue_paused name_paused schedule_paused",
 }
+_LABEL_OF = {kind: label for label, kinds in LABELS.items() for kind in kinds.split()}
 _MOST_OUTLOOKS = 2
-_LEAST_LISTED = 3  # The explanation leaves this many lines to the list.
-
-
-def _label(problem: Problem) -> str:
-    return _LABELS.get(problem.kind, problem.kind.rpartition("_")[2])
+_MOST_LINES = 3  # Of one problem in the list.
+_LEAST_LISTED = 8  # The explanation leaves this many lines to the list.
+# When the cursor has gone to another problem by itself, no key changes anything for so many seconds.
+_TIME_TO_NOTICE = 2.0
 
 
 def _badge(problem: Problem) -> Line:
-    return [span(f"{_SIGNS[problem.severity]} {_label(problem).upper()}", f"{problem.severity} bold")]
+    return [span(f"{_SIGNS[problem.severity]} {_LABEL_OF[problem.kind]}", f"{problem.severity} bold")]
 
 
 def _with_commands(text: str) -> Line:
@@ -71,12 +70,32 @@ class ProblemList(Table[Problem]):
     def __init__(self, console: Console) -> None:
         grid = Grid[Problem](
             Column("", _badge),
-            Column("", lambda problem: [span(cut(problem.summary, 400))], elastic=True, most_lines=3),
+            Column("", lambda problem: [span(cut(problem.summary, 400))], elastic=True, most_lines=_MOST_LINES),
             Column("", lambda problem: hints(cure(console, problem))),
         )
         super().__init__("Problems", grid, lambda problem: problem.key, self._all_clear, id="problems")
         self.queues: Sequence[Queue] = []
         self._host, self._vitals = console, console.vitals
+        self._lines_each = _MOST_LINES
+        self._jumped_at = -math.inf
+
+    @property
+    def has_just_jumped(self) -> bool:
+        """Tells whether a key that comes now may have been meant for a problem that is gone."""
+        return time.monotonic() - self._jumped_at < _TIME_TO_NOTICE
+
+    def _lose_selection(self, rows_left: int) -> None:
+        """Puts the cursor on the worst problem that is left."""
+        if self.rows and (self._was_moved or self._is_held):
+            self._jumped_at = time.monotonic()
+        self.index, self._was_moved, self._is_held = 0, False, False
+
+    def select(self, index: int) -> None:
+        super().select(index)
+        self._jumped_at = -math.inf
+
+    def _lay_out(self, rows: Sequence[Problem], width: int) -> tuple[Line, list[list[Line]]]:
+        return self.grid.lay_out(rows, width, lambda row: _MOST_LINES if row is self.selected else self._lines_each)
 
     def _outlook(self, width: int) -> list[Line]:
         """Says when shrinking and throttled backlogs will be done. They are no problem, but operators wait for them."""
@@ -91,6 +110,8 @@ class ProblemList(Table[Problem]):
 
     def _all_clear(self) -> list[Line]:
         summary = self._vitals.summary_feed.value
+        if self._host.refresher.trouble:
+            return [[span("What is wrong now is not known: the data is stale.", "warning")]]
         if self._vitals.workers or summary is None:
             return [[span("✓ Nothing is wrong.", "good")]]
         return [
@@ -111,19 +132,30 @@ class ProblemList(Table[Problem]):
             return []
         return [[Span("┄" * width, "frame")], *_explanation(self._host, problem, width, 5)]
 
-    def height_wanted(self, width: int, most: int) -> int:
-        below = len(self._outlook(width - 4)) + len(self._explained(width - 4))
-        return min(self.lines_wanted(width, most) + below + 2, most)
+    def _listed(self, width: int, room: int) -> int:
+        """Shortens the problems that are not selected until all fit into `room`, and returns the lines they need."""
+        for lines_each in range(_MOST_LINES, 0, -1):
+            self._lines_each = lines_each
+            if (needed := self.lines_wanted(width + 4, room + 1)) <= room:
+                break
+        return needed
+
+    def height_wanted(self, width: int, most: int, most_with_outlook: int) -> int:
+        explanation = len(self._explained(width - 4))
+        needed = self._listed(width - 4, max(most - FRAME - explanation, _LEAST_LISTED)) + explanation + FRAME
+        with_outlook = needed + len(self._outlook(width - 4))
+        return with_outlook if with_outlook <= most_with_outlook else min(needed, most)
 
     def draw(self, width: int, height: int) -> list[Line]:
-        listed, explanation = self.lines_wanted(width + 4, height + 1), self._explained(width)
-        outlook = self._outlook(width)
-        room = min(listed, max(height - len(outlook) - len(explanation), _LEAST_LISTED), height)
+        explanation = self._explained(width)
+        room = min(max(height - len(explanation), _LEAST_LISTED), height)
+        listed = self._listed(width, room)
         self.note = [span(f"{self.index + 1} of {len(self.rows):,}, more with j k", "muted")] * (room < listed)
-        lines = super().draw(width, room) + outlook
-        if len(explanation) > (left := height - len(lines)):
+        lines = super().draw(width, min(room, listed))
+        left, outlook = height - len(lines), self._outlook(width)
+        if len(explanation) > left:
             explanation[max(left - 1, 0) :] = [[blank(5), span("Enter shows the rest.", "muted")]]
-        return lines + explanation
+        return lines + (outlook if len(outlook) + len(explanation) <= left else []) + explanation
 
 
 class ProblemPage(JobPage):
@@ -145,7 +177,8 @@ class ProblemPage(JobPage):
             return super().offered_keys()
         copy = [key for key in super().offered_keys() if not key.writes] or [copy_key(console, problem)]
         listing = [Key("enter", "list them", lambda: console.open(Jobs(console, problem.jobs)))] if problem.jobs else []
-        return [*remedy_keys(console, problem), *listing, *copy]
+        keys = [*remedy_keys(console, problem), *listing]
+        return [*keys, *(key for key in copy if not find(key.name, keys))]
 
     def text(self, width: int) -> list[Line]:
         problem = self._problem or self._first_seen

@@ -11,7 +11,7 @@ from workhorse.model.words import queue_word
 from workhorse_tui import cells
 from workhorse_tui.actions.bulk import matching_key
 from workhorse_tui.actions.limits import limit_keys
-from workhorse_tui.actions.pausing import queue_pause_key, timed_pause_key
+from workhorse_tui.actions.pausing import queue_pause_key
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key
 from workhorse_tui.lines import Line, joined, span
@@ -50,8 +50,7 @@ def read_notable(ops: Workhorse, vitals: Vitals, most: int) -> list[Queue]:
 def queue_keys(console: Console, targets: Sequence[Queue], queue: Queue | None) -> list[Key]:
     """Returns the keys that pause `targets`, and those that act on the selected `queue`."""
     named = {one.name: one.pause for one in targets if one.name != NO_QUEUE}
-    pause = console.ops.queues.pause
-    keys = [queue_pause_key(console, named), timed_pause_key(console, pause, list(named), "queue")] if named else []
+    keys = [queue_pause_key(console, named)] if named else []
     if queue is None:
         return keys
     if (blocker := queue.blocker) and queue.status != "unserved":
@@ -96,7 +95,7 @@ class Queues(PagedView[Queue]):
             Column(
                 "LATER", lambda one: cells.count(one.later), right=True, from_width=100, order=lambda one: one.later
             ),
-            Column("RUN", _running, right=True, order=lambda queue: queue.running),
+            Column("SLOTS", _running, right=True, order=lambda queue: queue.running),
             Column("RATE", lambda queue: cells.text(queue.rate), right=True, from_width=110),
             Column("ORDER", lambda queue: cells.text("strict" if queue.ordered else None), from_width=130),
             Column("STATUS", lambda queue: cells.state(queue_word(queue)), order=queue_word),

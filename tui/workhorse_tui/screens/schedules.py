@@ -15,7 +15,7 @@ from workhorse.problems.kinds import Problem
 from workhorse_tui import cells
 from workhorse_tui.actions.bulk import matching_key
 from workhorse_tui.actions.confirmed import run_now_key
-from workhorse_tui.actions.pausing import schedule_pause_key, timed_pause_key
+from workhorse_tui.actions.pausing import schedule_pause_key
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key
 from workhorse_tui.lines import Line, fact_lines, joined, labelled, span
@@ -95,10 +95,8 @@ def _outcomes(most: int, schedule: Schedule) -> Line:
 
 
 def schedule_keys(console: Console, targets: Sequence[Schedule], schedule: Schedule | None) -> list[Key]:
-    """Returns the keys that pause `targets`, and those that act on the selected `schedule`."""
-    pauses = {one.key: one.pause for one in targets}
-    timed = timed_pause_key(console, console.ops.schedules.pause, list(pauses), "schedule")
-    keys = [schedule_pause_key(console, pauses), timed] if targets else []
+    """Returns the key that pauses `targets`, and those that act on the selected `schedule`."""
+    keys = [schedule_pause_key(console, {one.key: one.pause for one in targets})] if targets else []
     if schedule is None:
         return keys
     waiting = JobFilter(states=("waiting",), schedule=schedule.key)

@@ -11,11 +11,11 @@ from workhorse.history.records import Deploy, JobType, SlowRun
 from workhorse.model.filters import JobFilter
 from workhorse.model.times import brief
 from workhorse_tui import cells
-from workhorse_tui.actions.pausing import name_pause_key, timed_pause_key
+from workhorse_tui.actions.pausing import name_pause_key
 from workhorse_tui.charts import SCALE_WIDTH, Axis, bar_chart, sparkline
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key, turn_of
-from workhorse_tui.lines import Line, blank, labelled, span, spread
+from workhorse_tui.lines import Line, blank, labelled, span, spread, wrap
 from workhorse_tui.refresh import Feed
 from workhorse_tui.screens.base import TableView
 from workhorse_tui.screens.job_detail import JobPage
@@ -108,7 +108,7 @@ class Types(TableView[JobType]):
         return [*bars, span(f" {one.slowdown.factor:.0f}x" if one.slowdown else "", "warning bold")]
 
     def _remarks(self, one: JobType, width: int) -> list[Line]:
-        lines = labelled("paused", [span(one.pause, "notice")], width, 8) if one.pause else []
+        lines = wrap([span(one.pause.in_words(self.vitals.now), "notice")], width) if one.pause else []
         if slow := one.slowdown:
             change = f"{cells.duration(slow.before)} before, {cells.duration(slow.after)}"
             cause = f", after the {deploy_name(self.vitals, slow.deploy)}" if slow.deploy else ", with no deploy then"
@@ -138,7 +138,6 @@ class Types(TableView[JobType]):
         return [
             Key("enter", "slowest", lambda: console.open(SlowestRuns(console, one.name, self._ranges.name))),
             name_pause_key(console, {target.name: target.pause for target in self.table.targets}),
-            timed_pause_key(console, self.ops.types.pause, [target.name for target in self.table.targets], "job name"),
             self._ranges.key(),
             *self.filter_keys(),
             Key("J", "jobs", lambda: console.open(Jobs(console, JobFilter(name=one.name)))),

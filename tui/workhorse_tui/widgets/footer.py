@@ -6,8 +6,6 @@ from workhorse_tui.keys import Key, hints
 from workhorse_tui.lines import Line, Span, blank, fit, spread, tinted, width_of
 from workhorse_tui.widgets.pane import Pane
 
-_MOST_MESSAGE_LINES = 12
-
 
 def key_bar(keys: Sequence[Key], always: Sequence[Key], width: int) -> list[Line]:
     """Draws `keys` on the left and `always` on the right. It drops the last of `keys` if they do not fit."""
@@ -32,7 +30,7 @@ class MessageBar(Pane):
     """Shows a message or the prompt over the view's lower edge, so that nothing has to move for it."""
 
     def present(self, lines: Sequence[Line]) -> None:
-        self.content = [_on_bar(fit(line, self.app.size.width)) for line in lines[-_MOST_MESSAGE_LINES:]]
+        self.content = [_on_bar(fit(line, self.app.size.width)) for line in lines[1 - self.app.size.height :]]
         self.display = bool(lines)
         if lines:
             self.styles.height = len(self.content)

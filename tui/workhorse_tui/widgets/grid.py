@@ -1,5 +1,6 @@
 """Records in columns that fit the width."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -56,16 +57,18 @@ class Grid(Generic[T]):
             return [span(column.title + "↑↓"[self._is_descending], "accent")]
         return [span(column.title, "muted")]
 
-    def lay_out(self, rows: Sequence[T], width: int) -> tuple[Line, list[list[Line]]]:
-        """Returns the line of titles, and the lines of each row."""
+    def lay_out(
+        self, rows: Sequence[T], width: int, most_lines: Callable[[T], int] = lambda row: sys.maxsize
+    ) -> tuple[Line, list[list[Line]]]:
+        """Returns the line of titles, and the lines of each row. A row may be allowed fewer than its columns are."""
         columns = self._shown = [column for column in self._columns if width >= column.from_width]
         cells = [[column.cell(row) for column in columns] for row in rows]
         titles = [self._title(column) for column in columns]
         for n, column in enumerate(columns):
             self._wanted[column] = max([self._wanted[column], *(width_of(row[n]) for row in (titles, *cells))])
         widths, gap = self._share(columns, width)
-        (head, *_), *body = (_row(columns, widths, row, gap) for row in (titles, *cells))
-        return head, body
+        body = [_row(columns, widths, its, gap, most_lines(row)) for row, its in zip(rows, cells, strict=True)]
+        return _row(columns, widths, titles, gap, 1)[0], body
 
     def _share(self, columns: list[Column[T]], width: int) -> tuple[list[int], int]:
         widths, gaps = {column: self._wanted[column] for column in columns}, len(columns) - 1
@@ -80,8 +83,8 @@ class Grid(Generic[T]):
         return list(widths.values()), gap
 
 
-def _row(columns: list[Column[T]], widths: list[int], cells: list[Line], gap: int) -> list[Line]:
-    stacks = [_stack(*parts) for parts in zip(columns, widths, cells, strict=True)]
+def _row(columns: list[Column[T]], widths: list[int], cells: list[Line], gap: int, most_lines: int) -> list[Line]:
+    stacks = [_stack(*parts, most_lines) for parts in zip(columns, widths, cells, strict=True)]
     return [
         joined(
             (stack[y] if y < len(stack) else [blank(width)] for stack, width in zip(stacks, widths, strict=True)), gap
@@ -90,8 +93,8 @@ def _row(columns: list[Column[T]], widths: list[int], cells: list[Line], gap: in
     ]
 
 
-def _stack(column: Column[T], width: int, cell: Line) -> list[Line]:
-    most = column.most_lines
+def _stack(column: Column[T], width: int, cell: Line, most_lines: int) -> list[Line]:
+    most = min(column.most_lines, most_lines)
     lines = wrap(cell, width) if most > 1 else [cell]
     if len(lines) > most:
         lines[most - 1 :] = [[*lines[most - 1], *lines[most]]]

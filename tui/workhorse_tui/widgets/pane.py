@@ -32,6 +32,7 @@ class Pane(Widget):
         self.foot: tuple[Line, Line] = [], []  # These show at the two ends of the frame's bottom.
         self.frame_role = "frame"
         self.is_behind = False  # The pane is dimmed while it is behind a dialog.
+        self.is_stale = False  # Nothing in it is green while the data is stale.
         self._lines: list[Line] = []
         self._lines_width = 0
 
@@ -71,6 +72,8 @@ class Pane(Widget):
             lines = _filled(self.draw(width, height) if self.title is None and width else [], width, height)
         else:
             lines = self._framed(_filled(self.draw(width - 4, height - 2), width - 4, height - 2), width)
+        if self.is_stale:
+            lines = [[Span(text, role.replace("good", "muted")) for text, role in line] for line in lines]
         return [tinted(line, "behind") for line in lines] if self.is_behind else lines
 
     def _framed(self, inside: list[Line], width: int) -> list[Line]:

@@ -103,12 +103,12 @@ class Prompt:
 class Form(Prompt):
     """Asks for several lines, between which Tab moves."""
 
-    def __init__(self, title: Line, fields: Sequence[Field], accept: Callable[..., object]) -> None:
+    def __init__(self, title: Line, fields: Sequence[Field], accept: Callable[..., object], act: str = "go on") -> None:
         super().__init__(fields[0], lambda _: accept(*(field.text for field in fields)))
-        self._title, self._fields = title, fields
+        self._title, self._fields, self._act = title, fields, act
 
     def hints(self) -> list[Key]:
-        return [hint("enter", "go on"), hint("tab", "next field"), hint("ctrl-u", "clear")]
+        return [hint("enter", self._act), hint("tab", "next field"), hint("ctrl-u", "clear")]
 
     def edit(self, key: str) -> None:
         if step := {"tab": 1, "down": 1, "shift+tab": -1, "up": -1}.get(key):

@@ -69,12 +69,16 @@ class Table(Pane, Generic[T]):
             self._top = self._top and max(self._top + place - self.index, 0)
             self.index = place
         else:
-            self.is_lost, self._is_held = self._was_moved and bool(self.rows and rows), False
-            self.index = max(min(self.index, len(rows) - 1), 0) if self._was_moved else 0
+            self._lose_selection(len(rows))
         self.marks = {key: rows[places[key]] if key in places else row for key, row in self.marks.items()}
         self.rows, self._unsorted = rows, given
         if self._sought in places:
             self.select(places[self._sought])
+
+    def _lose_selection(self, rows_left: int) -> None:
+        """Places the cursor when it has no row to stay with."""
+        self.is_lost, self._is_held = self._was_moved and bool(self.rows and rows_left), False
+        self.index = max(min(self.index, rows_left - 1), 0) if self._was_moved else 0
 
     def clear(self) -> None:
         self.rows, self.marks, self._unsorted, self._sought = [], {}, None, None
@@ -120,7 +124,10 @@ class Table(Pane, Generic[T]):
             return sum(len(wrap(line, width - 4)) for line in self._when_empty()) if self.is_read else 1
         if len(self.rows) >= most:
             return most
-        return min(self.has_titles + sum(map(len, self.grid.lay_out(self.rows, width - 4 - GUTTER)[1])), most)
+        return min(self.has_titles + sum(map(len, self._lay_out(self.rows, width - 4 - GUTTER)[1])), most)
+
+    def _lay_out(self, rows: Sequence[T], width: int) -> tuple[Line, list[list[Line]]]:
+        return self.grid.lay_out(rows, width)
 
     def draw(self, width: int, height: int) -> list[Line]:
         self.foot = [span("The selected row is gone. Choose another with j or k.", "muted")] * self.is_lost, []
@@ -129,7 +136,7 @@ class Table(Pane, Generic[T]):
             return centered(self._when_empty() if self.is_read else [[span("Reading…", "muted")]], width, height)
         room, gutter = max(height - self.has_titles, 1), GUTTER * self.has_cursor
         top = max(min(self._top, self.index, len(self.rows) - room), self.index - room + 1, 0)
-        head, body = self.grid.lay_out(self.rows[top : top + room], width - gutter)
+        head, body = self._lay_out(self.rows[top : top + room], width - gutter)
         while top < self.index and sum(map(len, body[: self.index - top + 1])) > room:
             top, body = top + 1, body[1:]
         self._top = top
