@@ -194,7 +194,7 @@ def test_a_wrong_command_line_is_noticed(block, project, monkeypatch):
 def test_settings_example(text, project):
     config = Config.find(config=project.write("workhorse.toml", text), database=f"sqlite:///{project.folder}/x.db")
     config.app = None  # The reader's own application.
-    assert config.full_app().registry.schedules.keys() == config.file.schedules.keys()
+    assert {key.partition("@")[0] for key in config.full_app().registry.schedules} == config.file.schedules.keys()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

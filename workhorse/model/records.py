@@ -237,6 +237,7 @@ class Schedule(msgspec.Struct, frozen=True):
     running_runs: int = 0  # Those of its unfinished jobs that a worker holds.
     was_missed: bool = False  # An occurrence was dropped since its last run, and not by a pause or a slow run.
     removed_at: datetime | None = None  # Since when its application has run without it.
+    set_at_run_time: bool = False  # It was made by `app.schedules.set`, and no code declares it.
 
     def lateness(self, now: datetime) -> timedelta:
         """How long an occurrence has been due without becoming a job. A pause does not count."""

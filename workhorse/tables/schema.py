@@ -264,8 +264,13 @@ schedules = _table(
     Column("declared_by", Name(64)),  # The digest of its application.
     Column("undeclared_at", Micros),  # When its application was found to run without it.
     Column("paused_until", Micros),
+    # Only a schedule that was set at run time has these two. There can be too many of those to read them all.
+    Column("look_at", Micros),  # When a worker must next look at it.
+    Column("check_at", Micros),  # From when it may have a problem.
     Index("workhorse_schedules_by_due", "due_at"),
 )
+by_look = Index("workhorse_schedules_by_look", schedules.c.look_at, schedules.c.due_at)
+by_check = Index("workhorse_schedules_by_check", schedules.c.check_at, schedules.c.name)
 
 applications = _table("applications", _given_key("digest", Name(64)), _required("application", LongText))
 
@@ -358,6 +363,7 @@ past_runs = _table(
     Index("workhorse_past_runs_by_time", "noted_at"),
     Index("workhorse_past_runs_to_merge", "is_merged", "schedule"),
 )
+by_outcome = Index("workhorse_past_runs_by_outcome", past_runs.c.outcome, past_runs.c.noted_at)
 
 # Occurrences that an operator has asked for, and that wait for their turn.
 make_ups = _table(

@@ -56,6 +56,11 @@ STEPS: list[Step | None] = [
     schema.undo_notes,
     schema.jobs.c.public_id,
     schema.by_public_id,
+    schema.schedules.c.look_at,
+    schema.schedules.c.check_at,
+    schema.by_look,
+    schema.by_check,
+    schema.by_outcome,
 ]
 
 
