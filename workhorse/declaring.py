@@ -16,9 +16,10 @@ from workhorse.limits.rates import checked_burst, checked_rate
 from workhorse.model import celery_names
 from workhorse.model.definitions import COMMAND_PREFIX, JobDefinition
 from workhorse.model.errors import InvalidInput, NotFound
-from workhorse.model.options import DefinitionOptions, JobOptions
+from workhorse.model.options import DefinitionOptions, JobOptions, RouteOptions
 from workhorse.model.queues import QueueRule, checked_concurrency, checked_selector
 from workhorse.model.retries import RetryRule
+from workhorse.model.routes import Route
 from workhorse.model.text import checked_name, refuse_unknown
 from workhorse.model.times import Duration, optional_seconds
 from workhorse.ops.link import Link
@@ -101,6 +102,13 @@ class Declaring(ABC):
             if self.registry.queue_rules.setdefault(checked_selector(name), rule) != rule:
                 raise InvalidInput(f"queue {name!r} is declared twice, with different rules")
 
+    def route(self, pattern: str, /, **options: Unpack[RouteOptions]) -> None:
+        """Give options to the jobs and tasks whose name matches, as in "wagtail.search.*".
+
+        They override those of the definition, and those of one enqueue or schedule override them.
+        """
+        self.registry.add_route(Route(pattern, options))
+
     def schedule(
         self,
         key: str,
@@ -118,7 +126,7 @@ class Declaring(ABC):
             arguments = definition.encode({} if params is None else params)
             declared = declaration.declare(definition.name, arguments, definition.options, options)
             self.registry.alerting.set_for_schedule(key, alert_to=options.get("alert_to"))
-            self.registry.schedules[key] = declared
+            self.registry.add_schedule(key, declared, options)
 
     def command(
         self, key: str, command: str | Sequence[str | os.PathLike[str]], **options: Unpack[CommandScheduleOptions]

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
+import msgspec
+
 from workhorse.batches.block import BatchBlock, filling
 from workhorse.batches.records import Batch, Call
 from workhorse.core import enqueue
@@ -50,12 +52,27 @@ class Enqueuer(Generic[P]):
         new: NewJob,
         session: Any = None,
         batch: BatchBlock | None = _AROUND,
+        chosen: frozenset[str] = frozenset(),
     ) -> None:
         self._connect = connect
         self._definition = definition
-        self._new = new
+        self._made = definition.options, new  # The definition's options, and what was made of them.
+        self._chosen = chosen  # The names of the options that `options` was given.
         self._session = session
         self._batch = batch
+
+    @property
+    def _new(self) -> NewJob:
+        """A route may be declared after this was made. It then changes the options that came from the definition."""
+        (before, new), now = self._made, self._definition.options
+        if now is not before:
+            pairs = msgspec.structs.asdict(before).items()
+            inherited = (
+                name for name, value in pairs if name not in self._chosen and getattr(new.options, name) == value
+            )
+            new = new.changed(**{name: getattr(now, name) for name in inherited})
+            self._made = now, new
+        return new
 
     def options(self, **options: Unpack[EnqueueOptions]) -> "Enqueuer[P]":
         """Returns the job with other options. With `session=`, the job exists only if that transaction commits.
@@ -70,7 +87,7 @@ class Enqueuer(Generic[P]):
             given = options.pop("public_id", new.public_ids[0] if new.public_ids else None)
             own_id = () if given is None else (public_ids.checked(given),)
             new = NewJob(new.name, new.options.updated(options), own_id)
-        return Enqueuer(self._connect, self._definition, new, session, batch)
+        return Enqueuer(self._connect, self._definition, new, session, batch, self._chosen.union(options))
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Enqueued:
         """Commits at once, unless there is a `session=` or this runs inside a job or a batch's block."""

@@ -2,18 +2,23 @@
 
 import contextlib
 import copy
+import difflib
 import os
 import socket
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import msgspec
 
 from workhorse.alerts.targets import Alerting
 from workhorse.model.applications import Application
 from workhorse.model.definitions import COMMAND_PREFIX, JobDefinition, name_on_host
 from workhorse.model.errors import InvalidInput, NotFound
+from workhorse.model.options import CommonOptions
 from workhorse.model.queues import QueueRule
+from workhorse.model.routes import Route
 from workhorse.model.settings import NOT_SET
 from workhorse.model.text import checked_name, unknown
 from workhorse.schedules.commands import Command
@@ -41,6 +46,9 @@ class Registry:
     # workers know. These are the second names, by the first.
     local_names: dict[str, str] = field(default_factory=dict)
     schedules: dict[str, ScheduleDeclaration] = field(default_factory=dict)
+    # The options that each schedule of a job was given itself. No route overrides these.
+    options_of_schedules: dict[str, dict[str, Any]] = field(default_factory=dict)
+    routes: dict[str, Route] = field(default_factory=dict)
     queue_rules: dict[str, QueueRule] = field(default_factory=dict)
     alerting: Alerting = field(default_factory=Alerting)
     on_exception: list[Callable[..., object]] = field(default_factory=list)
@@ -103,6 +111,33 @@ class Registry:
                 )
             self.jobs[definition.name] = definition
             definition.on_enqueue = self.on_enqueue
+            definition.follow(self.routes.values())
+
+    def add_schedule(self, key: str, declared: ScheduleDeclaration, given: Mapping[str, Any]) -> None:
+        self.schedules[key] = declared
+        self.options_of_schedules[key] = {name: given[name] for name in CommonOptions.__annotations__ if name in given}
+
+    def add_route(self, route: Route) -> None:
+        """Applies it also to the jobs and schedules that were declared before it."""
+        with self.changing():
+            if self.routes.setdefault(route.pattern, route).given != route.given:
+                raise InvalidInput(f"route {route.pattern!r} is declared twice, with different options")
+            for definition in self.jobs.values():
+                if route.matches(definition.name):
+                    definition.follow(self.routes.values())
+            for key, own in self.options_of_schedules.items():
+                declared = self.schedules[key]
+                options = self.jobs[declared.job].options.updated(own)
+                self.schedules[key] = msgspec.structs.replace(declared, options=options)
+
+    def idle_routes(self) -> Iterator[str]:
+        """Yields a warning for each route that matches no job. It is no error, since a job may be declared later."""
+        names = list(self.jobs)
+        for route in list(self.routes.values()):
+            if not any(map(route.matches, names)):
+                close = difflib.get_close_matches(route.pattern, names, n=1)
+                hint = f"; the closest name is {close[0]!r}" if close else ""
+                yield f"route {route.pattern!r} matches no job, so it has no effect{hint}"
 
     def fits(self, name: str, arguments: Collection[str]) -> bool:
         """Whether the job of this name takes arguments with these names."""

@@ -87,6 +87,9 @@ def _describe(ctx: Context) -> None:
         count = group.processes if group.processes != "auto" else f"1 to {most}" if most > 1 else 1
         fields.append(("workers", f"{group.name}: {count} x {size}, queues: {chosen.queues}"))
     fields += [("job", name) for name in app.registry.jobs if not name.startswith("workhorse.builtin.")]
+    for route in app.registry.routes.values():
+        matched = counted(sum(map(route.matches, app.registry.jobs)), "job")
+        fields.append(("route", f"{route.pattern}: {route}, for {matched}"))
     for name, rule in app.registry.queue_rules.items():
         limit = f"{counted(rule.limit, 'job')} at a time" if rule.limit else "no limit"
         limit += f", at {rule.rate}" * bool(rule.rate) + f" with bursts of {rule.burst}" * ((rule.burst or 1) > 1)
@@ -110,4 +113,6 @@ def _describe(ctx: Context) -> None:
         fields.append(("schedule", f"{key}: {schedule.expression}{when}\n{what}"))
     told = app.registry.alerting.coverage(app.registry.schedules, has_callbacks=bool(app.registry.on_problem))
     output.show_fields([*fields, *(("alerts", line) for line in told)])
+    for warning in app.registry.idle_routes():
+        output.warn(warning)
     command_warnings.show(deployment.config, app, output.warn)

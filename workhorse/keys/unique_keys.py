@@ -133,9 +133,9 @@ def insert_new(job_id: Any) -> Any:
 
 def _take(sql: Dialect) -> Any:
     values = {"job_id": number("taker"), "others": bindparam("kept", type_=key.others.type)}
-    if sql.single_writer:  # It may have skipped `lock`, so its row may be missing.
-        return sql.upsert(unique_keys, [{"name": bindparam("wanted"), **values}])
-    return sql.past_snapshot(update(unique_keys).where(key.name == bindparam("wanted")).values(values))
+    changed = sql.past_snapshot(update(unique_keys).where(key.name == bindparam("wanted")).values(values))
+    # SQLite may have skipped `lock`, so its row may be missing.
+    return sql.upsert(unique_keys, [{"name": bindparam("wanted"), **values}]) if sql.single_writer else changed
 
 
 def _point_beside(sql: Dialect) -> Any:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import FunctionType, MethodType
@@ -18,6 +18,7 @@ from workhorse.model import homes
 from workhorse.model.errors import InvalidInput
 from workhorse.model.options import JobOptions
 from workhorse.model.retries import RetryRule
+from workhorse.model.routes import Route, routed
 from workhorse.results import return_types
 
 COMMAND_PREFIX = "command:"  # The job of a command is named by this and its schedule's key.
@@ -51,6 +52,7 @@ class JobDefinition:
         self.name = name
         self.target = target
         self.options = msgspec.structs.replace(options, is_public=True) if has_result else options
+        self._before_routes = self.options, retry_rule
         self.transaction = transaction
         body = getattr(target, "perform", None) if inspect.isclass(target) else target
         if not callable(body):
@@ -64,6 +66,10 @@ class JobDefinition:
         self.is_async = self.is_coroutine and not in_process  # Whether it runs on the worker's loop.
         self.home = homes.find(name, target) if in_process else None  # Importing this module declares the job.
         self._local_names = local_names(target)
+
+    def follow(self, routes: Iterable[Route]) -> None:
+        """Replaces `options` and `retry_rule` by its own, with these routes over them."""
+        self.options, self.retry_rule = routed(self.name, routes, *self._before_routes)
 
     # These are worked out at first use. By then the decorators above @app.job, and the rest of the module, have run.
 

@@ -35,12 +35,15 @@ class CommonOptions(TypedDict, total=False):
     timeout: Duration | None
 
 
-class DefinitionOptions(CommonOptions, total=False):
-    name: str
-    transaction: bool
+class RouteOptions(CommonOptions, total=False):
     expires_after: Duration | None
     retry_on: Errors | None
     retry_delay: Delay | None
+
+
+class DefinitionOptions(RouteOptions, total=False):
+    name: str
+    transaction: bool
     result: bool
     process: bool
 

@@ -220,6 +220,8 @@ class Worker:
         log.info(
             "worker %s started: %s slots, queues: %s", context.label, self._profile.pool_size, self.settings.queues
         )
+        for warning in context.registry.idle_routes():
+            log.warning("%s", warning)
         if until_idle:
             poller.scheduler.fire_only_what_is_due_now()
         adopt = partial(self._adopt_declarations, poller)

@@ -40,11 +40,11 @@ SOURCES = {str(path): ast.parse(path.read_text()) for path in FILES}
 SENDERS = {"rows", "run", "insert", "execute", "executemany", "exec_driver_sql", "scalar", "command"}
 # What only other databases reach: the name of a class or function, or the beginning of a call.
 NOT_FOR_ORACLE = {
-    *("Postgres", "MySQL", "upgrade_in_transaction"),
-    *("claim.take", "conn.rows((take,", "conn.rows((_lock_first, shape)"),  # Oracle reads ids, then locks them.
+    *("PostgresDdl", "MySQLDdl", "upgrade_in_transaction"),
+    *("claim.take", "conn.rows((take,", "conn.rows((_lock_first, variant)"),  # Oracle reads ids, then locks them.
     *("_lock_first_shared", "conn.rows((_lock_first_shared,"),
     *("_in_one_statement", "_succeed_and_take", "_insert_with_nudge", "insert_listed", "succeed_template"),
-    *("_insert_many", "conn.rows((_insert_many,", "_endings", "conn.run((_endings,"),
+    *("_insert_many", "_insert_listed", "_endings", "conn.run((_endings,"),
     *("conn.run((insert_for_next_jobs, True)", "conn.run((insert_for_next_jobs, False), queues="),
 }
 

@@ -68,7 +68,8 @@ def _hand_a_key_over(app, store, job, by_hand):
     (successor,) = store.write(NewJob(first.name, JobOptions(unique_key="handed", waits_for=first.id)).insert, ["{}"])
     app.jobs.cancel(successor.id)
     assert keyed.enqueue().id == first.id
-    app.jobs.delete(successor.id), app.jobs.delete(first.id)
+    (beside,) = store.write(NewJob("another name", JobOptions(unique_key="handed")).insert, ["{}"])
+    app.jobs.delete(beside.id), app.jobs.delete(successor.id), app.jobs.delete(first.id)
 
 
 def _extend_deadlines(app, store, job, by_hand):

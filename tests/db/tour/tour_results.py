@@ -1,7 +1,10 @@
 """The statements of those who wait for a job, and of a sandbox."""
 
 from tests.support.exchanges import ByHand
+from workhorse import JobFilter
+from workhorse.core.enqueue import NewJob
 from workhorse.model.attempts import Outcome
+from workhorse.model.options import JobOptions
 from workhorse.results import endings
 from workhorse.testing import time_travel
 
@@ -20,4 +23,6 @@ def wait_for_results(tour):
     assert store.read(endings.standings, [id])[id].failed
     app.jobs.delete(id)
     for one in app.job(lambda: None, name="public", result=True).enqueue_many([{}, {}]):
-        assert app.jobs.delete(one.public_id).id == one.id
+        assert app.jobs.delete(app.jobs.rerun(one.public_id, {}).public_id).rerun_of == one.id
+    assert store.write(NewJob("public", JobOptions(is_public=True)).insert, ["{}"])[0].public_id
+    app.jobs.apply("delete", JobFilter(name="public", states=("waiting", "finished")))
