@@ -165,6 +165,15 @@ results = _table(
     "results", _given_key("job_id", BigInteger), _given_key("claim", Integer), _required("result", LongText)
 )
 
+# What Celery's tasks store beside their results; see celery/state_rows.py.
+task_states = _table(
+    "task_states",
+    _given_key("kind", Name(9)),
+    _given_key("name", Name),
+    _required("written_at", Micros),
+    _required("payload", LongText),
+)
+
 # Apart from jobs, so that a caller who holds a key in an open transaction never stalls a worker.
 unique_keys = _table("unique_keys", _given_key("name", Name), Column("job_id", BigInteger), Column("others", LongText))
 

@@ -61,6 +61,7 @@ STEPS: list[Step | None] = [
     schema.by_look,
     schema.by_check,
     schema.by_outcome,
+    schema.task_states,
 ]
 
 
