@@ -204,4 +204,4 @@ def test_apprise_is_needed_only_for_alert_to():
         sys.modules["apprise"] = None
         workhorse.Workhorse(alert_to="json://localhost")"""
     said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
-    assert said.endswith("needs Apprise: pip install 'workhorse[alerts]'\n")
+    assert said.endswith("needs Apprise: pip install apprise\n")

@@ -153,7 +153,7 @@ def service_at(address: str) -> Any:
         from apprise.logger import quiet_logs
         from apprise.plugins.email import NotifyEmail
     except ImportError:
-        raise InvalidInput("needs Apprise: pip install 'workhorse[alerts]'") from None
+        raise InvalidInput("needs Apprise: pip install apprise") from None
     if scheme_of(address) == "mailto://" and not re.search(r"^[^?]*//[^/?]*@|[?&](from|user)=", address):
         address += f"{'&' if '?' in address else '?'}from={_local_sender()}"
     with quiet_logs():  # Apprise logs the parts of an address.
