@@ -138,6 +138,15 @@ def test_workers_do_not_outlive_a_killed_supervisor_and_watch_starts_anew(daemon
     assert (len(daemon.processes("supervise")), len(daemon.processes("work"))) == (1, 2)
 
 
+def test_the_default_log_is_set_aside_once_it_is_big(daemon):
+    daemon("start")
+    log, old = daemon.state / "workhorse.log", daemon.state / "workhorse.log.old"
+    os.truncate(log, 100_000_001)
+    wait_until(lambda: old.exists() and log.exists() and "workhorse.log.old" in log.read_text())
+    wait_until(lambda: all(file.path != str(old) for process in daemon.processes() for file in process.open_files()))
+    assert old.stat().st_size > 100_000_000 > log.stat().st_size
+
+
 def test_logrotate_moves_every_process_and_its_output_to_the_new_file(daemon, project, require):
     logrotate = shutil.which("logrotate", path=f"{os.environ['PATH']}:/usr/sbin")
     require(None if logrotate else "logrotate is not installed")

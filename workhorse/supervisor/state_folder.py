@@ -28,6 +28,8 @@ _FLOCK, _FIELDS = (
     else (struct.Struct("qqihh8x"), ("start", "length", "pid", "type", "whence"))
 )
 
+_BIGGEST_LOG = 100_000_000  # Bytes
+
 ProcessState = Literal["booting", "running", "stalled", "failing", "retiring", "stopping", "orphaned"]
 
 
@@ -63,6 +65,14 @@ class StateFolder:
         with contextlib.suppress(OSError):  # A full disk must not stop the poller.
             self.create()
             private_files.touch(self.path / f"{seat}.heartbeat")
+
+    def set_big_log_aside(self) -> bool:
+        """Keeps the default log from filling the disk, since nobody may know of it. Returns True if it has moved it."""
+        with contextlib.suppress(OSError):
+            if self.default_log.stat().st_size > _BIGGEST_LOG:
+                self.default_log.replace(self.path / "workhorse.log.old")
+                return True
+        return False
 
     def worker_lock(self, seat: str, pid: int) -> Path:
         return self.path / f"{seat}.{pid}.worker"

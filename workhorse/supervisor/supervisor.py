@@ -113,6 +113,9 @@ class Supervisor:
         while self._seats or self._workers:
             if self.state_lock and self.state_lock.renew():
                 self._signal_all(REOPEN_LOG)  # The workers' logs and locks were in the deleted folder too.
+            if self.state_lock and self.state_lock.state.set_big_log_aside():
+                log.info("the log was full, and its earlier lines are in workhorse.log.old")
+                self._signal_all(REOPEN_LOG)
             self._fill_seats()
             self._collect_orphans()
             self._replacements.look(self._workers)
