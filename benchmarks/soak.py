@@ -29,7 +29,7 @@ _HISTORY = ("activity", "summaries", "past_runs", "actions")
 _LOT = 100
 _PAIRS = 3
 _WARM_UP = 1.5  # Seconds. By then the worker leads, and deletes.
-_LONGEST_RUN = 170  # Seconds for each database, after which it does not wait for the last old jobs.
+_LONGEST_RUN = 85  # Seconds for each database, after which it does not wait for the last old jobs.
 
 
 @contextlib.contextmanager
@@ -127,8 +127,8 @@ def backlog(url, count, seconds, give_up_at):
         left = old_jobs_left(app, count)
     print(f"  jobs a second while old ones are kept: {kept:,.0f}; while they are deleted: {deleting:,.0f}")
     print(f"  that is {deleting / kept - 1:+.1%}, with {count - left:,} of {count:,} deleted so far")
-    if not left:
-        print("  the old jobs ran out during the measuring: give more")
+    if left in (0, count):
+        print("  that shows nothing: " + ("none was deleted" if left else "the old jobs ran out, so give more"))
         return False
     with application(url, keep_finished="1d") as app:
         app.job(lambda: None, name="noop")
@@ -146,7 +146,7 @@ def main():
     )
     parser.add_argument("--db", choices=DATABASES, nargs="+", action="extend", help="default: all")
     parser.add_argument("--old-jobs", type=int, default=1_000_000, metavar="N", help="default: 1,000,000")
-    parser.add_argument("--seconds", type=float, default=30, help="of the part steady, and of all drains; default: 30")
+    parser.add_argument("--seconds", type=float, default=18, help="of the part steady, and of all drains; default: 18")
     given, has_passed = parser.parse_args(), True
     for kind in given.db or DATABASES:
         give_up_at = time.monotonic() + _LONGEST_RUN
