@@ -98,6 +98,14 @@ def test_a_misspelt_option_is_refused_before_connecting(option):
         Workhorse(f"mysql://shop@127.0.0.1:1/shop?{option}").jobs.count()
 
 
+@pytest.mark.databases("mariadb", "postgres")
+def test_an_engine_made_from_a_url_takes_pool_mode_and_a_connect_hook(app, url):
+    given = make_url(url)
+    with contextlib.closing(Workhorse(given.set(password="expired", query={"pool_mode": "transaction"}))) as hooked:
+        event.listen(hooked.engine, "do_connect", lambda _, __, ___, options: options.update(password=given.password))
+        assert hooked.jobs.count() == 0
+
+
 @pytest.mark.databases("postgres")
 @pytest.mark.parametrize(
     ("mode", "round_robin", "option", "has_lock"),

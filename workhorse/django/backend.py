@@ -10,7 +10,6 @@ from django.core import checks
 from django.utils import timezone
 
 from workhorse.core.enqueue import NewJob
-from workhorse.core.job_conditions import LARGEST_ID
 from workhorse.django import libraries, results
 from workhorse.django.application import app
 from workhorse.django.definitions import TaskDefinition, declare, plain
@@ -57,8 +56,7 @@ class Backend:
         enqueuer = _enqueuer(definition, task.queue_name, task.priority)
         if (moment := task.run_after) is not None:
             enqueuer = enqueuer.options(perform_at=moment if timezone.is_aware(moment) else timezone.make_aware(moment))
-        id = enqueuer.enqueue(*args, **kwargs).id
-        result = results.unread_result(task, self.alias, id, (args, kwargs), timezone.now())
+        result = results.unread_result(task, self.alias, enqueuer.enqueue(*args, **kwargs), (args, kwargs))
         definition.library.task_enqueued.send(type(self), task_result=result)
         return result
 
@@ -67,13 +65,12 @@ class Backend:
 
     def get_result(self, result_id: str) -> TaskResult:
         """Reads on Django's connection, which also sees what its open transaction has enqueued."""
-        text, link, stored = str(result_id), app._connect(), None
-        if text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= LARGEST_ID:
-            if link.foreign:
-                with link.foreign.borrow(writes=False) as conn:
-                    stored = results.read(conn, int(text))
-            else:
-                stored = link.store.read(results.read, int(text))
+        link = app._connect()
+        if link.foreign:
+            with link.foreign.borrow(writes=False) as conn:
+                stored = results.find(conn, str(result_id))
+        else:
+            stored = link.store.read(results.find, str(result_id))
         if stored is None or not isinstance(definition := app.registry.jobs.get(stored.job.name), TaskDefinition):
             raise self._library.DoesNotExist(result_id)
         try:

@@ -34,7 +34,7 @@ def store_for(connection: Any, pool_mode: str | None) -> Store:
     store = Store(url.update_query_dict({"pool_mode": pool_mode} if pool_mode else {}))
     naming = {name: first[name] for name in _NAMING[connection.vendor] if name in first}
 
-    @event.listens_for(store.engine, "do_connect", insert=True)
+    @event.listens_for(store.engine, "do_connect")
     def read_settings(_dialect: object, _record: object, _arguments: object, given: dict[str, Any]) -> None:
         """Asks for each connection, since a password may be a token that lasts minutes.
 

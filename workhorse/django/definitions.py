@@ -7,7 +7,6 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from datetime import timedelta
 from typing import Any
 
 from django.apps import apps
@@ -118,12 +117,12 @@ def tasks_of_apps() -> list[Task]:
 def _running_result(attempt: Attempt, definition: TaskDefinition) -> TaskResult:
     """Reads the job's row and history only if the project's code will see them."""
     task, alias, claim = definition.task, definition.alias, attempt.claim
-    enqueued_at, call = timezone.now() - timedelta(microseconds=claim.waited), definition.call_of(claim.arguments)
+    call = definition.call_of(claim.arguments)
     if definition.takes_context or definition.library.has_receivers:
         stored = attempt.blocking(lambda: attempt.context.store.read(results.read, claim.id))
         if stored:
             return results.task_result(task, alias, stored, call)
-    return results.unread_result(task, alias, claim.id, call, enqueued_at, attempt.context.label)
+    return results.unread_result(task, alias, claim, call, attempt.context.label)
 
 
 def _send(library: Library, signal: Any, result: TaskResult) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import re
 import traceback
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from django.conf import settings
@@ -13,11 +13,13 @@ from django.utils import timezone
 from django.utils.module_loading import import_string
 
 from workhorse.core import job_queries
+from workhorse.core.job_conditions import LARGEST_ID
 from workhorse.db.connection import Connection
 from workhorse.django import libraries
 from workhorse.django.libraries import Library, Task, TaskResult
-from workhorse.model import errors
-from workhorse.model.records import AttemptRecord, Job
+from workhorse.model import errors, public_ids
+from workhorse.model.attempts import Claim
+from workhorse.model.records import AttemptRecord, Enqueued, Job
 from workhorse.model.states import FAILED, FINISHED, HELD, SUCCEEDED
 from workhorse.results import result_rows
 
@@ -38,6 +40,16 @@ def read(conn: Connection, id: int) -> Stored | None:
     return Stored(result_rows.add_to(conn, found[0]), arguments, job_queries.history(conn, id))
 
 
+def find(conn: Connection, result_id: str) -> Stored | None:
+    """A client may have sent the id. So a number leads only to a job with no public id, such as one stored by 0.2."""
+    if (id := job_queries.id_of(conn, result_id)) is not None:
+        return read(conn, id)
+    if result_id.isascii() and result_id.isdigit() and len(result_id) < 20 and int(result_id) <= LARGEST_ID:
+        stored = read(conn, int(result_id))
+        return stored if stored and stored.job.public_id is None else None
+    return None
+
+
 def task_result(task: Task, alias: str, stored: Stored, call: Arguments) -> TaskResult:
     job, library = stored.job, libraries.of_task(task)
     status = _status(library, job)
@@ -50,9 +62,9 @@ def task_result(task: Task, alias: str, stored: Stored, call: Arguments) -> Task
     result = _new_result(
         library,
         task=_as_enqueued(task, alias, job),
-        id=str(job.id),
+        id=job.public_id or str(job.id),
         status=status,
-        enqueued_at=_local(job.created_at),
+        enqueued_at=_enqueued_at(job.public_id, job.created_at),
         started_at=_local(tries[0][1]) if tries else None,
         last_attempted_at=_local(tries[-1][1]) if tries else None,
         finished_at=_local(job.finished_at) if job.state in FINISHED else None,
@@ -70,17 +82,18 @@ def task_result(task: Task, alias: str, stored: Stored, call: Arguments) -> Task
 
 
 def unread_result(
-    task: Task, alias: str, id: int, call: Arguments, enqueued_at: datetime, worker: str | None = None
+    task: Task, alias: str, job: Enqueued | Claim, call: Arguments, worker: str | None = None
 ) -> TaskResult:
     """Returns a result without the job's history: one that is ready, or that `worker` begins now."""
     started_at = timezone.now() if worker is not None else None
     library = libraries.of_task(task)
+    waited = timedelta(microseconds=job.waited if isinstance(job, Claim) else 0)
     return _new_result(
         library,
         task=task,
-        id=str(id),
+        id=job.public_id or str(job.id),
         status=library.READY if worker is None else library.RUNNING,
-        enqueued_at=enqueued_at,
+        enqueued_at=_enqueued_at(job.public_id, datetime.now(UTC) - waited),
         started_at=started_at,
         last_attempted_at=started_at,
         finished_at=None,
@@ -126,6 +139,11 @@ def _as_enqueued(task: Task, alias: str, job: Job) -> Task:
     for field in dataclasses.fields(task):
         object.__setattr__(variant, field.name, changes.get(field.name, getattr(task, field.name)))
     return variant
+
+
+def _enqueued_at(public_id: str | None, otherwise: datetime) -> datetime | None:
+    """The id tells the time, so an enqueue, a worker and `get_result` agree on it without another query."""
+    return _local(public_ids.made_at(public_id) or otherwise)
 
 
 def _local(moment: datetime | None) -> datetime | None:

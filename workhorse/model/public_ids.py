@@ -1,7 +1,9 @@
 """Public ids: the texts by which a client, who must not reach other jobs by counting, names a job."""
 
 import os
+import re
 import time
+from datetime import UTC, datetime, timedelta
 
 from workhorse.model.errors import InvalidInput
 from workhorse.model.text import checked_name, shown
@@ -15,6 +17,13 @@ def new() -> str:
     moment, rest = f"{time.time_ns() // 1_000_000:012x}", os.urandom(10).hex()
     variant = "89ab"[int(rest[3], 16) % 4]
     return f"{moment[:8]}-{moment[8:]}-7{rest[:3]}-{variant}{rest[4:7]}-{rest[8:]}"
+
+
+def made_at(text: str | None) -> datetime | None:
+    """Returns the time that `new` put into an id, or None for any other text."""
+    if found := re.fullmatch(r"(0[0-9a-f]{7})-([0-9a-f]{4})-7[0-9a-f-]{21}", text or ""):
+        return datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=int(found[1] + found[2], 16))
+    return None
 
 
 def checked(value: object) -> str:

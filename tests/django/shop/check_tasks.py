@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from django.db import connection
 from django.test import TestCase
 from django.utils import timezone
 from django.utils.safestring import mark_safe
@@ -16,7 +17,7 @@ from workhorse.testing import sandbox
 
 def run(**options):
     with sandbox(app) as jobs:
-        return [str(job.id) for job in jobs.run(**options)]
+        return [job.public_id for job in jobs.run(**options)]
 
 
 class Contract(TestCase):
@@ -25,6 +26,7 @@ class Contract(TestCase):
         made = [echo.enqueue("1", (2,), x={3: b"4"}), echo.enqueue(first=5), about.enqueue("hi"), count.enqueue()]
         stored = echo.get_result(made[0].id)
         assert (stored.status, stored.attempts, stored.started_at, stored.task) == ("READY", 0, None, echo)
+        assert stored == made[0]
         assert (stored.args, stored.kwargs) == (["1", [2]], {"x": {"3": "4"}})
         assert echo.get_result(made[1].id).kwargs == {"first": 5}
         run()
@@ -33,6 +35,15 @@ class Contract(TestCase):
             assert one.attempts == 1 and one.enqueued_at <= one.started_at <= one.finished_at
         values = [["1", [[2]], {"x": {"3": "4"}}], [5, [], {}], [1, made[2].id, "RUNNING", "hi"], 1]
         assert [one.return_value for one in made] == values
+
+    def test_a_number_leads_only_to_a_task_without_a_public_id(self):
+        result = echo.enqueue(1)
+        with sandbox(app):
+            number = str(app.jobs.get(result.id).id)
+        self.assertRaises(errors.TaskResultDoesNotExist, echo.get_result, number)
+        with connection.cursor() as cursor:
+            cursor.execute("UPDATE workhorse_jobs SET public_id = NULL")  # So 0.2 stored it.
+        assert (echo.get_result(number).id, echo.get_result(number).args) == (number, [1])
 
     def test_errors_and_signals(self):
         heard = []
@@ -79,7 +90,7 @@ class Contract(TestCase):
             echo.enqueue()
         with sandbox(app) as jobs:
             jobs.run()
-            then_id = app.batches.get(batch.id).then_id
+            then_id = app.jobs.get(app.batches.get(batch.id).then_id).public_id
         assert echo.get_result(then_id).return_value == [7, [], {}]
 
     def test_refusals(self):
@@ -87,6 +98,6 @@ class Contract(TestCase):
         self.assertRaisesMessage(InvalidTask, "'mail'", echo.using, queue_name="mail")
         self.assertRaisesMessage(TypeError, "datetime", echo.enqueue, timezone.now())
         self.assertRaises(errors.TaskResultMismatch, fail.get_result, echo.enqueue().id)
-        for id in ("0", "x", "9" * 19, ""):
+        for id in ("0", "x", "9" * 19, "", "\0", "x" * 999):
             self.assertRaises(errors.TaskResultDoesNotExist, echo.get_result, id)
             self.assertRaises(errors.TaskResultDoesNotExist, backend.get_result, id)

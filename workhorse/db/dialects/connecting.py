@@ -67,7 +67,7 @@ class Connecting:
     def adopt(self, engine: Engine) -> None:
         """Prepares the Engine that users' sessions come from, be it ours or the application's."""
         if self.pool_mode:
-            event.listen(engine, "do_connect", _drop_pool_mode, insert=True)
+            event.listen(engine, "do_connect", _drop_pool_mode)
 
     def connecting(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds a call that may open a connection, to bound its time where the driver does not."""

@@ -1,7 +1,7 @@
 """MySQL and MariaDB."""
 
 import contextlib
-import copy
+import functools
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,6 @@ from sqlalchemy import (
     TextClause,
     Update,
     bindparam,
-    event,
     func,
     select,
     text,
@@ -152,7 +151,8 @@ class MySQL(Dialect):
 
     def equip(self, engine: Engine) -> None:
         if engine.dialect.driver == "pymysql":
-            event.listen(engine, "do_connect", _connect)
+            # As a hook of `do_connect`, it would keep all later hooks from running, such as one that fetches a token.
+            engine.dialect.connect = functools.partial(_connect, engine.dialect.connect)  # type: ignore[method-assign]
 
     def before_first_use(self, raw: Any) -> None:
         # SQLAlchemy chooses its quotes and escapes by the mode that it finds.
@@ -270,16 +270,18 @@ def _past_key(table: FromClause) -> list[ColumnElement[bool]]:
     return [column.is_not_distinct_from(column) for column in table.columns if not column.primary_key][:1]
 
 
-def _connect(dialect: Any, _record: object, arguments: Any, given: dict[str, Any]) -> Any:
-    options = {"program_name": process_name(), **copy.deepcopy(given)}
+def _connect(connect: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    options.setdefault("program_name", process_name())
+    if isinstance(options.get("ssl"), dict):
+        options["ssl"] = dict(options["ssl"])
     url_options.for_pymysql(options)
     password = options.pop("password", "")
     try:  # The server's own client sends UTF-8, where PyMySQL would send Latin-1.
-        return dialect.connect(*arguments, **options, password=password.encode())
+        return connect(*arguments, **options, password=password.encode())
     except Exception as error:
         if error.args[:1] != (_ACCESS_DENIED,) or not "\x7f" < max(password, default="") <= "\xff":
             raise
-    return dialect.connect(*arguments, **options, password=password)  # It may have been set in Latin-1.
+    return connect(*arguments, **options, password=password)  # It may have been set in Latin-1.
 
 
 def _lift_read_timeout(raw: Any, _record: object) -> None:
