@@ -101,6 +101,18 @@ def test_a_problem_is_not_resolved_by_a_worse_one_that_hides_it(app, heard):
 
 
 @on_sqlite
+def test_what_an_outage_leaves_behind_alerts_only_if_it_lasts(app, heard):
+    database = Path(app.database_name)
+    noop_job(app).enqueue()
+    database.chmod(0o400)
+    assert app.send_alerts()
+    database.chmod(0o600)
+    assert app.send_alerts() and heard == ["read_only"]
+    look_after(app, 60)
+    assert sorted(heard[1:]) == ["read_only ended", "unserved"]
+
+
+@on_sqlite
 def test_an_alert_that_an_older_worker_keeps_ending_is_hidden_from_it(app, heard):
     noop_job(app).enqueue()
     store, alerter = app.jobs._store, app._alerter()

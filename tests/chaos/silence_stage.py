@@ -112,6 +112,7 @@ class Stage(contextlib.ExitStack):
             self._mount(place, on_a_small_disk)
             return f"sqlite:///{place}/jobs.db"
         self.server = server = self.enter_context(SERVERS[self.database]())
+        self.callback(lambda: self.folder.joinpath("server.log").write_text(server.log()))
         self._admin = create_engine(server.create_database("admin"), poolclass=NullPool, isolation_level="AUTOCOMMIT")
         if self.database == "postgres":
             place = server.folder / "space"

@@ -43,7 +43,7 @@ class Entry(msgspec.Struct, frozen=True):
     problem: Problem
     target: str = CALLBACKS.id
     is_announced: bool = True  # Its beginning has been posted.
-    is_held_back: bool = False  # It is announced only if it outlasts a restart.
+    is_held_back: bool = False  # It is announced only if it outlasts a restart, or the recovery from an outage.
     at: int = 0  # When it was last announced, or else first seen. Version 0.2 does not say.
     gone_at: int | None = None  # Since when the problem has stayed away.
     is_hidden: bool = False  # From version 0.2, which has announced its end although it goes on.
@@ -86,7 +86,9 @@ class Change(msgspec.Struct, frozen=True):
 
 
 def open_alerts(conn: Connection) -> list[Entry]:
-    return _read(conn, [key for key in _keys(conn) if not key.startswith(("post-", "down-"))], Entry)
+    """Version 0.2 may announce a problem that is held back here. Its entry then comes later, and counts."""
+    found = _read(conn, [key for key in _keys(conn) if not key.startswith(("post-", "down-"))], Entry)
+    return sorted(found, key=lambda one: not one.is_held_back)
 
 
 def entries(conn: Connection) -> dict[str, Entry]:

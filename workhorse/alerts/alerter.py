@@ -42,6 +42,7 @@ _TIDY_EVERY = 3600.0
 
 _SHARE_OF_TIME = 0.02  # Looking takes this part of the time, unless the pause would be longer than the longest.
 _MARK_IS_LEFT_AFTER = 36  # In multiples of `dead_after`. By default that outlasts a check every five minutes.
+_TIME_TO_RECOVER = 3  # In multiples of `dead_after`
 _MOST_COURIERS = 16  # Targets that are down get half of them at most.
 
 
@@ -57,7 +58,7 @@ class Alerter:
         self._dead_after, self._interval = dead_after, dead_after / 5
         self._outputs: deque[Outcome] = deque()
         self._couriers: dict[str, Courier] = {}
-        self._heartbeat_at = self._tidy_at = self._last_look_took = self._retry_at = 0.0
+        self._heartbeat_at = self._tidy_at = self._last_look_took = self._retry_at = self._recovered_at = 0.0
         self._failing_since: float | None = None
         self._last_look: Look | None = None
         self._is_closed = False
@@ -83,6 +84,7 @@ class Alerter:
             pause = self._post_changes(mark_patience=_MARK_IS_LEFT_AFTER * self._dead_after)
         except DatabaseError as error:
             self._failing_since = self._failing_since or began
+            self._recovered_at = time.monotonic() + _TIME_TO_RECOVER * self._dead_after
             # A database that only restarts should wake nobody.
             is_due = time.monotonic() >= max(self._failing_since + self._dead_after, self._retry_at)
             if is_due and not self._may_pass(error, self._failing_since) and not self.announce_outage(error):
@@ -123,10 +125,10 @@ class Alerter:
         """Posts the changes that a second look confirms. Returns the pause before the next look."""
         began, targets = time.monotonic(), self.targets()
         before, self._last_look = self._last_look.alerts if self._last_look else {}, None
-        told = self._marks.to_store(targets, mark_patience)
+        told, has_just_failed = self._marks.to_store(targets, mark_patience), began < self._recovered_at
 
         def read() -> Look:
-            return self._store.read(Look, targets, self._audience_of, self._dead_after, told, before)
+            return self._store.read(Look, targets, self._audience_of, self._dead_after, told, before, has_just_failed)
 
         self._last_look = look = read()
         # One slow look is ignored, since alerts matter most in a stall.

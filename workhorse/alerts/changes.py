@@ -16,7 +16,7 @@ from workhorse.history import activity
 from workhorse.model.errors import NotFound
 from workhorse.model.states import SUCCEEDED
 from workhorse.model.times import SECOND, to_micros
-from workhorse.problems.finders import find_with_effects
+from workhorse.problems.finders import FOLLOW_FROM_A_FAULT, find_with_effects
 from workhorse.problems.kinds import Problem
 from workhorse.schedules import catch_up, schedule_rows
 from workhorse.schedules.lateness import is_for_want_of_a_worker
@@ -56,10 +56,11 @@ class Look:
         dead_after: float,
         told_by_host: Mapping[str, Problem],
         before: Mapping[tuple[str, str], Entry],
+        has_just_failed: bool,
     ) -> None:
         """`told_by_host` has, by target, what this host has announced while it could not write.
 
-        `before` are the alerts of this process's last look.
+        `before` are the alerts of this process's last look. `has_just_failed` is whether it has lately met an outage.
         """
         self._conn, self._targets, self._dead_after = conn, targets, dead_after * SECOND
         # The alerts are read first. If another process acts on a later state, `alert_rows.apply` then sees it.
@@ -68,6 +69,8 @@ class Look:
         self._now = rows.now(conn)
         beats = (one.heartbeat_at for one in worker_rows.listing(conn))
         self.shows_writes = any(abs(self._now - to_micros(at)) <= self._dead_after for at in beats)
+        is_told_of_outage = bool(told_by_host) or any(topic == DATABASE for _, topic in self.alerts)
+        self._is_after_an_outage = has_just_failed or is_told_of_outage
         self._outputs: dict[int, str | None] = {}
         current = {topic_of(problem): problem for problem in reversed(self.problems)}
         self.changes = [
@@ -92,7 +95,9 @@ class Look:
             # Only version 0.2 ends an alert so abruptly. It does not see this problem, and would end it again.
             return self._announce(None, target, problem, is_hidden=True)
         wants_a_worker = problem.kind in _COME_WITH_A_RESTART or is_for_want_of_a_worker(problem)
-        if wants_a_worker and self._may_be_a_restart:
+        # After an outage the workers come back one by one, and the rows of the others still look stalled.
+        may_be_left_over = problem.kind in FOLLOW_FROM_A_FAULT and topic_of(problem) != DATABASE
+        if (may_be_left_over and self._is_after_an_outage) or (wants_a_worker and self._may_be_a_restart):
             return Change(None, Entry(problem, target.id, is_announced=False, is_held_back=True, at=self._now))
         return self._announce(None, target, problem)
 

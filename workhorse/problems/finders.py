@@ -30,7 +30,7 @@ _DATABASE_FAULTS = ("disk_full", "read_only", "no_connections", "write_lock")
 _STOP_WORK = (*_DATABASE_FAULTS, "not_polling", "deadlock", "standstill")
 _ABSENCES = ("stuck", "boot_failed", "worker_stalled", "worker_dead")
 # What a database that takes no work brings about. Their remedies need a write, or would make it worse.
-_FOLLOW_FROM_A_FAULT = (
+FOLLOW_FROM_A_FAULT = (
     *("write_lock", "not_polling", "unserved", "no_worker", "backlog", "blocked", "deadlock", "standstill"),
     *("locked_long", "overrunning", "running_long", "lock_wait", "slowdown"),
     *("schedule_late", "schedule_hung", "schedule_silent"),
@@ -140,7 +140,7 @@ class _Causes:
         is_suspect = (
             self._view.conn.sql.single_writer and self._fault.kind == "write_lock" and problem.kind in _ABSENCES
         )
-        return problem.kind in _FOLLOW_FROM_A_FAULT and not is_suspect
+        return problem.kind in FOLLOW_FROM_A_FAULT and not is_suspect
 
     def _of_lateness(self, late: Problem) -> Problem | None:
         hung = self._by_key.get(f"schedule_hung:{late.schedule}")

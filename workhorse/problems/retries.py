@@ -141,7 +141,7 @@ def _last_try_at(one: Retried, history: Sequence[tuple[int, int]]) -> int:
     """Estimates when a job's last attempt begins. Its `retry_delay` is not stored, so its pauses so far must tell."""
     starts = [*(began for began, _ in history[1:]), one.perform_at]
     pauses = [max(start - ended, 0) for start, (_, ended) in zip(starts, history, strict=True)]
-    doubles = not pauses[1:] or pauses[-1] > _DOUBLES_FROM * pauses[-2]
+    doubles = not pauses[1:] or pauses[-1] > _DOUBLES_FROM * min(pauses[:-1])  # A stall may have stretched some.
     longest, to_come = max(LONGEST_BACK_OFF * SECOND, pauses[-1]), max(one.retries - one.failures, 0)
     growing = [min(pauses[-1] << step, longest) for step in range(1, min(to_come, 40) + 1)] if doubles else []
     return one.perform_at + sum(growing) + (to_come - len(growing)) * (growing or pauses)[-1]
