@@ -130,6 +130,24 @@ def take_keys(app):
             print(name, key)
 
 
+def alerting(app, address, path):
+    """Declares three jobs that fail, and returns a worker that tells an address and a callback of that."""
+    app.registry.alerting.set_for_all(address)
+    app.registry.max_wait = 1
+    note_alerts(app, path)
+    for name in ("first", "second", "third"):
+        app.job(lambda: 1 / 0, name=name, retry_delay=600)
+    return app.worker(polling_interval=0.05, dead_after=2)
+
+
+def alert(app):
+    """Lets a job fail, and works until the file `stop` appears. The file `address` says whom to tell."""
+    with alerting(app, Path("address").read_text(), Path("alerts")):
+        app.find_job("first").enqueue()
+        while not STOP.exists():
+            time.sleep(0.05)
+
+
 def work(app):
     """Enqueues and works until the file `stop` appears, and prints how many jobs it enqueued."""
     use_every_feature(app)

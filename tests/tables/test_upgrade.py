@@ -17,11 +17,13 @@ import pytest
 from sqlalchemy import Column, Integer, MetaData, create_engine, inspect, select, text
 from sqlalchemy.exc import OperationalError
 
+from tests.support.receivers import MailServer
 from tests.support.servers import PgBouncer, Postgres
 from tests.support.waiting import wait_until
-from tests.tables.released import declare_the_rest, describe, note_alerts
+from tests.tables.released import alerting, declare_the_rest, describe, note_alerts
 from tests.tables.write import FAR_AHEAD, application, newer_jobs
 from workhorse import DatabaseError, Workhorse
+from workhorse.alerts import alert_rows, alerter
 from workhorse.cli.root import invoke
 from workhorse.db.connection import Connection
 from workhorse.schedules.declaration import ScheduleDeclaration
@@ -208,6 +210,41 @@ def test_both_releases_share_keys_alerts_and_counts(released, new, start_release
     done = new.jobs.count(name="traffic", state="succeeded")
     assert [one.runs for one in new.types.list() if one.name == "traffic"] == [done]
     assert new.reports.totals()[0] == new.jobs.count(state="succeeded")
+
+
+@pytest.mark.databases("postgres")
+def test_no_alert_is_sent_twice_through_an_upgrade(start_released, project, new, monkeypatch):
+    monkeypatch.setattr(alerter, "_SHARE_OF_TIME", 1)  # Or on a crowded machine it would seldom look.
+
+    def told():
+        called = [line for line in project.read("alerts").splitlines() if not line.startswith("no_cleanup")]
+        return called, smtp.subjects("ops@localhost")
+
+    def is_told(count):
+        wait_until(lambda: min(map(len, told())) >= count, what=f"alert number {count}")
+
+    with MailServer() as smtp:
+        project.write("address", smtp.address("ops"))
+        released = start_released("alert")
+        is_told(1)
+        new.migrate()
+        with alerting(new, smtp.address("ops"), project.folder / "alerts"):
+            second = new.find_job("second").enqueue()
+            is_told(2)
+            # The release does not know the problem that these make.
+            retried = [new.find_job("third").options(retries=5).enqueue() for _ in range(3)]
+            is_told(3)
+            new.jobs.cancel(new.jobs.list(name="first")[0].id)
+            is_told(4)
+            project.write("stop", "")
+            output_of(released)
+            [new.jobs.cancel(job.id) for job in (second, *retried)]
+            is_told(6)
+            wait_until(lambda: new.jobs._store.read(alert_rows.waiting) == {})
+        called, mailed = told()
+    assert len(called) == len(set(called)) == len(mailed) == len(set(mailed)) == 6, (called, mailed)
+    assert [line.endswith("ended") for line in called] == [False] * 3 + [True] * 3
+    assert [subject.startswith("Resolved") for subject in mailed] == [False] * 3 + [True] * 3
 
 
 def test_both_releases_never_take_one_names_key(start_released, project, new):
