@@ -123,8 +123,10 @@ def no_connections(stage, rng):
 
 
 def full_disk(stage, rng):
-    for _ in range(10):
-        stage.jobs["sell"].options(delay=1.5).enqueue(30_000)
+    # MariaDB aborts when it cannot store a row that is longer than half a page, and is then simply down.
+    with stage.app.engine.begin() as connection:
+        for _ in range(30):
+            stage.jobs["sell"].options(delay=2, session=connection).enqueue(3_000)
     ballast = stage.disk / "ballast"
     with ballast.open("wb", buffering=0) as file:
         try:

@@ -25,13 +25,18 @@ _OPERATOR = "ops@example.com"
 _SHOP = """
     import ctypes, os, pathlib, resource, time
     from sqlalchemy import text
+    from sqlalchemy.exc import DBAPIError
     from workhorse import Workhorse, current_job
 
     app = Workhorse()
+    app.queue("billing", max_wait=6)
 
     @app.job(retries=100)
     def sell(size: int = 10):
-        current_job().session.execute(text("INSERT INTO sales VALUES (:note)"), {"note": os.urandom(size).hex()})
+        try:
+            current_job().session.execute(text("INSERT INTO sales VALUES (:note)"), {"note": os.urandom(size).hex()})
+        except DBAPIError as error:  # This keeps the stored traceback short; see `full_disk`.
+            raise RuntimeError(repr(error.orig)) from None
 
     @app.job
     def hang(writes: bool = False):
