@@ -36,10 +36,10 @@ _BASES[PLAIN] = Style()
 
 # These roles colour the states of jobs, queues, schedules and workers.
 _ROLES = {
-    "critical": "failed failing stuck blocked held unserved late missed damaged dead boot_failed",
-    "warning": "expired locked full stalled draining retrying reset cancelling",
+    "critical": "failed failing stuck held held_up no_worker late missed damaged dead boot_failed",
+    "warning": "expired locked growing not_moving stalled draining retrying reset cancelling",
     "good": "succeeded moving running finished ok",
-    "accent": "started throttled",
+    "accent": "started throttled at_limit",
     "notice": "paused snoozed",
     "muted": "cancelled idle removed retired later new coming replaced",
 }

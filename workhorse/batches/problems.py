@@ -33,7 +33,7 @@ def _one(batch: Batch, view: SystemView) -> Problem:
         _cause(latest),
         f"Run {them} again with {command_for('reset', members)}, or go on without {them}, {goes_on}: "
         f"{command_for('cancel', members)}. Or give it all up: {command('batches cancel {}', batch.id)}.",
-        console_remedy=f"`r` runs {them} again; `x` goes on without {them}, {goes_on}; `X` cancels the batch.",
+        console_remedy=f"`r` retries {them}; `x` cancels {them}, {goes_on}; `X` cancels the batch.",
         since=latest and latest.finished_at,
         job=latest,
         jobs=members,
@@ -53,7 +53,7 @@ def _many(view: SystemView) -> Problem:
         _cause(latest),
         f"Run them again with {command_for('reset', members)}, or go on without them: "
         f"{command_for('cancel', members)}. See the batches with {command('batches list --unfinished')}.",
-        console_remedy="`r` runs them again; `x` goes on without them. The Batches screen has each batch.",
+        console_remedy="`r` retries them; `x` cancels them, and the batches go on. The Batches screen has each batch.",
         since=latest and latest.finished_at,
         job=latest,
         jobs=members,

@@ -9,6 +9,8 @@ from workhorse.model.times import brief
 
 # A schedule that is behind by fewer seconds is about to fire, or was read a while ago.
 _JUST_DUE = 20
+_GROWS_FROM = 1.1  # A backlog grows if so many times as many jobs arrive as leave.
+_QUEUE_WORDS = {"blocked": "stuck", "held": "held_up", "unserved": "no_worker", "full": "at_limit"}
 _LAST_RUN = {FAILED: "failed", EXPIRED: "missed", CANCELLED: "cancelled"}
 
 
@@ -27,8 +29,15 @@ def job_word(job: Job, holder: WorkerInfo | None = None) -> str:
 
 
 def queue_word(queue: Queue) -> str:
-    """Returns the queue's status, or "snoozed" for a pause that a job has made."""
-    return "snoozed" if queue.status == "paused" and queue.pause and queue.pause.is_snooze else queue.status
+    """Returns the queue's status in a word that needs no explaining, and tells where its backlog is heading."""
+    if queue.status == "paused" and queue.pause and queue.pause.is_snooze:
+        return "snoozed"
+    if queue.status in ("moving", "full") and (trend := queue.trend):
+        if not trend.leaving:
+            return "not_moving"
+        if trend.arriving > _GROWS_FROM * trend.leaving:
+            return "growing"
+    return _QUEUE_WORDS.get(queue.status, queue.status)
 
 
 def schedule_word(schedule: Schedule, now: datetime) -> str:

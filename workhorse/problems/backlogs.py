@@ -97,10 +97,14 @@ def _of_a_limit(backlog: _Backlog, view: SystemView) -> Problem:
         remedy = keys = "An ordered queue runs one job at a time. Spread its jobs over more queues, or speed them up."
     else:
         needed = ceil(1.5 * limit * trend.arriving / trend.leaving) if trend.leaving else 0
-        enough = min(max(needed, 2 * limit), 10_000)
+        enough, slots = min(max(needed, 2 * limit), 10_000), view.slots(queue.name)[1]
         caution = " Its jobs then overlap." if limit == 1 else ""
+        if needed > slots:
+            caution += f" It needs about {needed:,} and the workers have {slots:,} slots, so start more workers too."
+        else:
+            enough = max(min(enough, slots), limit + 1)
         remedy = f"Raise the limit: {command('queues set {} --concurrency {}', queue.name, enough)}.{caution}"
-        keys = f"`+` raises the limit at once; {enough:,} should do.{caution}"
+        keys = f"`+` raises the limit at once{'' if needed > slots else f'; {enough:,} should do'}.{caution}"
     return Problem.of(
         "backlog",
         f"queue {queue.name}",

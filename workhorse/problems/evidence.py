@@ -81,18 +81,25 @@ class Evidence:
         if job.phase not in HELD:
             return self.how_to_end_thread(self.abandoned[job.id])
         if job.name.startswith(COMMAND_PREFIX):
-            return f"{see} Stop it with {command('jobs cancel {}', job.id)}.", "`s` shows its processes; `x` stops it."
-        remedy, keys = f"{see} Give it up with {command('jobs fail {}', job.id)}", "`s` stack; `r` reset or fail"
+            return (
+                f"{see} Stop it with {command('jobs cancel {}', job.id)}.",
+                "`s` shows its processes; `x` cancels it.",
+            )
+        remedy = f"{see} Give it up with {command('jobs fail {}', job.id)}"
+        keys = "`s` shows its stack; `r` resets it, or marks it failed"
         if (worker := self.view.holder_of(job)) and worker.slot:
             replace = command("workers replace {}", worker.id)
             if job.id not in worker.overrunning:
                 stop = f"{see} Stop it with {command('jobs cancel {}', job.id)}, which ends its thread too."
                 remedy = f"{stop} Or give it up at once with {command('jobs fail {}', job.id)}"
-            return f"{remedy}, or end it for certain with {replace}.", f"{keys}; `D` replace its worker."
+            return f"{remedy}, or end it for certain with {replace}.", f"{keys}; `D` replaces its worker."
         return f"{remedy}. A thread ends for certain only with its process, {job.owner}.", f"{keys}."
 
     def how_to_end_thread(self, worker: WorkerInfo) -> tuple[str, str]:
         """Returns the two remedies for the thread that goes on in a worker, after its job was taken from it."""
         if not worker.slot:
             return (f"Wait for it, or end process {worker.pid} on {worker.host} and start it again.",) * 2
-        return f"Wait for it, or {command('workers replace {}', worker.id)}.", "Wait for it, or `D` replace its worker."
+        return (
+            f"Wait for it, or {command('workers replace {}', worker.id)}.",
+            "Wait for it, or `D` replaces its worker.",
+        )

@@ -101,12 +101,12 @@ def _expiries(group: FailureGroup, recent: JobFilter, latest: Job | None, since:
 
 
 def _ended_badly(group: FailureGroup, members: JobFilter, latest: Job | None) -> partial[Problem]:
-    them, which = ("it", "it") if group.size == 1 else ("them", "the latest")
-    run, dismiss = command_for("reset", members), command_for("cancel", members)
+    them, which = ("it", "this job") if group.size == 1 else ("them", "the latest")
+    run, cancel = command_for("reset", members), command_for("cancel", members)
     return partial(
         Problem.of,
-        remedy=f"Run {them} with {run}, or dismiss {them} with {dismiss}.",
-        console_remedy=f"`r` runs {them} again; `x` dismisses {them}; `e` reruns {which} with other arguments.",
+        remedy=f"Run {them} with {run}, or cancel {them} with {cancel}.",
+        console_remedy=f"`r` retries {them}; `x` cancels {them}; `e` edits the arguments of {which}.",
         job=latest,
         jobs=members,
         name=group.name,
@@ -208,17 +208,17 @@ def _crash(alike: Sequence[tuple[Crash, Job, list[Job]]]) -> Problem:
     remedy = f"See where it crashed with {command('jobs show {}', culprit.id)}. Mend it, or give it process=True."
     keys = "Mend it, or give it process=True."
     if culprit.state == FAILED:
-        again, dismiss = command("jobs reset {}", culprit.id), command("jobs cancel {}", culprit.id)
-        remedy += f" Then run it with {again}, or dismiss it with {dismiss}."
+        again, cancel = command("jobs reset {}", culprit.id), command("jobs cancel {}", culprit.id)
+        remedy += f" Then run it with {again}, or cancel it with {cancel}."
     # Where the culprit was found only later, the victims' errors do not name it.
     message = f"victim of #{culprit.id} {culprit.name}" if all(one.culprit for one, _, _ in alike) else None
     members = JobFilter(states=(FAILED,), error_type=WorkerLost.__name__, message=message) if failed else None
     if members:
-        run, dismiss = command_for("reset", members), command_for("cancel", members)
-        remedy += f" Victims with no retries have failed: run them with {run}, or dismiss them with {dismiss}."
-        keys += " `r` runs its failed victims again; `x` dismisses them."
+        run, cancel = command_for("reset", members), command_for("cancel", members)
+        remedy += f" Victims with no retries have failed: run them with {run}, or cancel them with {cancel}."
+        keys += " `r` retries its failed victims, and not the culprit; `x` cancels them."
     elif culprit.state == FAILED:
-        keys += " Then `r` runs it again; `x` dismisses it."
+        keys += " Then `r` retries it; `x` cancels it."
     named = some([f"#{job.id} {job.name} ({job.state})" for job in victims], _MOST_VICTIMS_NAMED)
     return Problem.of(
         "crash",

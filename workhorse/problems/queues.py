@@ -57,10 +57,13 @@ def _held(job: Job, behind: Count, successor: int | None) -> Problem:
     again, skip = command("jobs reset {}", job.id), command("jobs cancel {}", job.id)
     cause, remedy = job.error or "The job failed.", f"Try again with {again}, or go on without it: {skip}."
     details: dict[str, Any] = {"since": job.finished_at, "job": job, "queue": job.queue, "count": behind}
-    details["console_remedy"] = "`r` tries it again; `x` goes on without it."
+    details["console_remedy"] = "`r` retries it; `x` cancels it, and the queue goes on."
     if successor:  # A reset would be refused.
         stands_in = f"#{successor} is enqueued to do its work"
-        remedy, details["console_remedy"] = f"{stands_in}, so go on without it: {skip}.", f"{stands_in}; `x` goes on."
+        remedy, details["console_remedy"] = (
+            f"{stands_in}, so go on without it: {skip}.",
+            f"{stands_in}; `x` cancels this.",
+        )
     return Problem.of("held", job.queue, summary, cause, remedy, **details)
 
 

@@ -33,5 +33,5 @@ def paused(what: str, name: str, label: str, pause: Pause, now: datetime, *detai
     """Returns the notice of a pause. `what` is "queue", "schedule" or "name"."""
     summary = f"{label} {pause.in_words(now)}" + ("" if pause.until else f" ({brief(now - pause.at)} ago)")
     remedy = f"Let it go on with {command(('types' if what == 'name' else f'{what}s') + ' resume {}', name)}."
-    about = {what: name, "since": pause.at, "details": details, "console_remedy": "`p` lets it go on."}
+    about = {what: name, "since": pause.at, "details": details, "console_remedy": "`p` resumes it."}
     return Problem.of(f"{what}_paused", name, summary, f"It was {pause}.", remedy, **about)

@@ -59,9 +59,9 @@ def _stuck(evidence: Evidence) -> Iterator[Problem]:
             first, keys = (f"{text}. Once you know that the job no longer runs," for text in (first, keys))
         else:
             cause = f"Its worker ended while it held the job: {why}."
+            who = "A running worker takes it back shortly" if view.running else "Start a worker, which takes it back"
             first = keys = (
-                "Start a worker, which takes it back: that counts as a failed attempt, "
-                "and with no retries left the job then needs a reset. Or"
+                f"{who}: that counts as a failed attempt, and with no retries left the job then needs a reset. Or"
             )
         which, value = ("--state running --worker {}", job.worker_id) if others else ("{}", job.id)
         again, give_up = command(f"jobs reset {which} --force", value), command(f"jobs fail {which}", value)
@@ -76,7 +76,7 @@ def _stuck(evidence: Evidence) -> Iterator[Problem]:
             f"#{job.id} {job.name} {what}{more}; {why}",
             cause,
             f"{first} run {'them' if others else 'it'} again with {again}, or give up with {give_up}.",
-            console_remedy=f"{keys} `r` resets or fails it.",
+            console_remedy=f"{keys} `r` resets it, or marks it failed.",
             count=behind,
             details=(f"also {some([f'#{one.id} {one.name}' for one in others])}",) if others else (),
         )
@@ -124,7 +124,7 @@ def _overdue(evidence: Evidence) -> Iterator[Problem]:
             kind, what = "locked_long", f"has been locked for {brief(age)}"
             cause, again = "Its worker took it and has not begun it.", command("jobs reset {} --force", job.id)
             remedy = f"It has certainly not run, so hand it to another worker: {again}."
-            keys = "It has certainly not run: `r` hands it to another worker."
+            keys = "It has certainly not run: `r` resets it for another worker."
         elif is_given_up or (job.started_at and job.timeout is not None and age > job.timeout + time_to_stop):
             is_late = job.timeout is not None and age > job.timeout
             past = f"past its timeout of {brief(job.timeout or 0)}" if is_late else "although it was cancelled"
@@ -211,7 +211,7 @@ def _write_lock(evidence: Evidence) -> Iterator[Problem]:
                 f"#{job.id} {job.name} has held SQLite's write lock for {brief(held_for)}",
                 cause,
                 f"If it hangs, {end}. {again} {later}",
-                console_remedy=f"`s` stack. If it hangs, {keys}. {later}",
+                console_remedy=f"`s` shows its stack. If it hangs, {keys}. {later}",
                 details=evidence.whereabouts(job),
             )
     elif held_for > max(view.patience(LOCK_IS_LONG_AFTER), *(worker.dead_after for worker in view.workers)):
@@ -242,7 +242,7 @@ def _abandoned(evidence: Evidence) -> Iterator[Problem]:
             f"worker {worker.label} still runs {named}, which {'were' if ids[1:] else 'was'} taken from it",
             "A thread cannot be killed, so it goes on after its job is reset or failed. It fills a slot until it ends.",
             remedy,
-            console_remedy=f"`s` stack. {keys}",
+            console_remedy=f"`s` shows its stack. {keys}",
             worker_id=worker.id,
             job=jobs[0] if jobs else None,
             count=len(ids),

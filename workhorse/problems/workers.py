@@ -23,12 +23,12 @@ def find(view: SystemView) -> Iterator[Problem]:
 
 def _problems_of(worker: WorkerInfo, view: SystemView) -> Iterator[Problem]:
     about = partial(Problem.of, since=worker.heartbeat_at, worker_id=worker.id)
-    dismiss, silent = command("workers drain {}", worker.id), f"silent {brief(view.now - worker.heartbeat_at)}"
+    clear, silent = command("workers drain {}", worker.id), f"silent {brief(view.now - worker.heartbeat_at)}"
     polled_at = worker.polled_at or worker.started_at
     if worker.state == "boot_failed":
         summary = f"worker {worker.slot} on {worker.host} cannot boot: {worker.error}"
         cause = worker.error or "It ended before it could take a job."
-        remedy = f"Mend the cause; the supervisor keeps trying. If that slot is gone for good: {dismiss}."
+        remedy = f"Mend the cause; the supervisor keeps trying. If that slot is gone for good: {clear}."
         keys = "Mend the cause; the supervisor keeps trying. If that slot is gone for good, `d` clears it."
         slot = f"{worker.host}:{worker.slot}"  # Each try has a new id.
         yield about("boot_failed", slot, summary, cause, remedy, console_remedy=keys)
@@ -37,7 +37,7 @@ def _problems_of(worker: WorkerInfo, view: SystemView) -> Iterator[Problem]:
             cause = "Its process is there but does nothing: it is stopped or swapping, or a job holds the GIL."
         else:
             cause = "It gives no sign of life, and nothing shows whether its process is still there."
-        remedy = f"Continue or kill process {worker.pid} on {worker.host}. If it is gone: {dismiss}."
+        remedy = f"Continue or kill process {worker.pid} on {worker.host}. If it is gone: {clear}."
         keys = f"Continue or kill process {worker.pid} on {worker.host}."
         if worker.slot:
             remedy = f"Have its supervisor replace it: {command('workers replace {}', worker.id)}. Or: {remedy}"
@@ -47,8 +47,10 @@ def _problems_of(worker: WorkerInfo, view: SystemView) -> Iterator[Problem]:
     elif worker.state == "dead":
         if not any(other.replaces(worker) for other in view.workers):
             cause = "Its process ended without stopping in order: killed, crashed, or cut off from the database."
-            remedy = f"Start a worker on {worker.host}, or dismiss this with {dismiss}."
-            keys = f"Start a worker on {worker.host}; or `d` dismisses this."
+            advice = f"Start a worker on {worker.host}, or"
+            if newer := [one for one in view.running if one.started_at > worker.heartbeat_at]:
+                advice = f"Worker {newer[-1].label} has started since. If that takes its place,"
+            remedy, keys = f"{advice} clear this one with {clear}.", f"{advice} clear this one with `d`."
             summary = f"worker {worker.label} is dead, {silent}"
             yield about("worker_dead", worker.id, summary, cause, remedy, console_remedy=keys)
     elif _has_stopped_polling(worker, view):

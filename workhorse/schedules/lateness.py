@@ -68,11 +68,11 @@ class Lateness:
         view, keys, in_the_way = self._view, "", list[Job]()
         if run.queue in view.paused_queues:
             remedy = f"Let its queue go on: {command('queues resume {}', run.queue)}."
-            keys = "`p` lets its queue go on." if _has_key(view.paused_queues[run.queue]) else ""
+            keys = "`p` resumes its queue." if _has_key(view.paused_queues[run.queue]) else ""
         elif run.name in view.paused_names:
             name = run.name if run.name in view.name_pauses else schedule.declaration.job
             remedy = f"Let its job go on: {command('types resume {}', name)}."
-            keys = "`p` lets its job go on." if _has_key(view.name_pauses.get(run.name)) else ""
+            keys = "`p` resumes its job name." if _has_key(view.name_pauses.get(run.name)) else ""
         elif run.phase == PARKED and run.queue and Throttles(view, [run.queue]).holds(run.queue, ()):
             remedy = "Give the schedule a more urgent priority or a queue of its own, or raise its queue's rate."
         elif run.phase == PARKED:
@@ -124,7 +124,7 @@ class Lateness:
         )
         if job.phase not in HELD:
             return self._starved(schedule, due_at, why, job)
-        keys = f"Let job {job.id} finish; or `s` shows where it is, and `x` stops it."
+        keys = f"Let job {job.id} finish; or `s` shows where it is, and `x` cancels it."
         return msgspec.structs.replace(self._late(schedule, due_at, why, remedy, job), console_remedy=keys)
 
     def _doing(self, job: Job) -> str:

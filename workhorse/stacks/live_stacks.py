@@ -5,7 +5,7 @@ import time
 from workhorse.core import job_queries
 from workhorse.core.liveness import worker_rows
 from workhorse.db.connection import Connection
-from workhorse.model.errors import Refused
+from workhorse.model.errors import DatabaseError, Refused
 from workhorse.model.records import Job, WorkerInfo
 from workhorse.model.states import HELD
 from workhorse.stacks import mailboxes
@@ -28,7 +28,15 @@ def fetch(store: Store, job: Job, timeout: float, *, abandoned: bool) -> Stack:
         return None
 
     give_up_at = time.monotonic() + timeout
-    mailbox.ask(store, key)
+    try:
+        mailbox.ask(store, key)
+    except (DatabaseError, OSError) as error:
+        # Whoever may only read cannot ask. But workers write the stacks of long jobs unasked.
+        if stack := store.read(mailbox.read, [key]).get(key):
+            return stack
+        raise Refused(
+            f"job {job.id} shows its stack once it has run for a while; asking sooner failed: {error}"
+        ) from None
     try:
         while not (stack := store.read(answer)):
             if time.monotonic() > give_up_at:

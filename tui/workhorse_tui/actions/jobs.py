@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from workhorse.core.liveness.deaths import is_culprit
 from workhorse.model.records import Job
 from workhorse.model.states import CANCELLED, FINISHED, HELD, LOCKED, STARTED, SUCCEEDED
 from workhorse.model.text import counted
@@ -16,6 +17,7 @@ from workhorse_tui.lines import Line, Span, cut, span
 from workhorse_tui.widgets.dialog import Dialog
 
 _MOST_NAMED = 6
+_WILL_CRASH = "has crashed its worker. Unless it was mended, it will do so again, and end the jobs beside it."
 
 
 def job_keys(console: Console, jobs: Sequence[Job], unmark: Callable[[], object] = lambda: None) -> list[Key]:
@@ -49,6 +51,9 @@ def _ask_about_marked(console: Console, verb: Verb, jobs: Sequence[Job], unmark:
 
     listed = [[*_named(job), span(f"  {job.state}", "muted")] for job in jobs[:_MOST_NAMED]]
     more = [[span(f"and {len(jobs) - _MOST_NAMED:,} more")]] * (len(jobs) > _MOST_NAMED)
+    more += [
+        [span(f"#{job.id} {_WILL_CRASH}", "warning")] for job in jobs if verb == "reset" and is_culprit(job.error)
+    ][:1]
     word = "retry" if verb == "reset" else verb
     console.dialog = Dialog(
         f"{word.title()} {counted(len(jobs), 'marked job')}?",
@@ -101,6 +106,8 @@ class _OneJob:
         effect = span("It goes back to waiting in its old place, with its retries restored.", "muted")
         if job.phase == SUCCEEDED:
             effect = span("It has succeeded already, and will run once more.", "warning")
+        elif is_culprit(job.error):
+            effect = span(f"It {_WILL_CRASH}", "warning")
         self._ask("retry", effect, self._jobs.reset, "Retried job #{}.")
 
     def ask_to_cancel(self) -> None:

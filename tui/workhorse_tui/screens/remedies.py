@@ -47,14 +47,14 @@ def cure(console: Console, problem: Problem) -> list[Key]:
 def _all_keys(console: Console, problem: Problem) -> list[Key]:
     keys = [*_schedule_keys(console, problem), *_job_keys(console, problem), *_worker_keys(console, problem)]
     if problem.kind == "batch_held":
-        keys = [key._replace(label="skip failed", alias=None) if key.name == "x" else key for key in keys]
+        keys = [key._replace(label="cancel failed", alias=None) if key.name == "x" else key for key in keys]
         keys += [cancel_batch_key(console, problem.batch)] if problem.batch else []
         keys.append(console.key_to("Batches", problem.batch))
     if problem.queue and problem.queue != NO_QUEUE:
         keys += limit_keys(console, problem.queue)
     if problem.name and problem.kind in ("slowdown", "backlog", "retrying", "deadlock"):
         keys.append(console.key_to("Types", problem.name))
-        keys.append(name_pause_key(console, {problem.name: False})._replace(label="pause job"))
+        keys.append(name_pause_key(console, {problem.name: False}))
     return keys
 
 
@@ -68,6 +68,8 @@ def _schedule_keys(console: Console, problem: Problem) -> list[Key]:
 
 def _job_keys(console: Console, problem: Problem) -> list[Key]:
     job, jobs = problem.job, problem.jobs
+    if problem.kind == "retrying":  # Its job is only an example, and a key for that one would mend nothing.
+        return []
     if problem.kind == "abandoned":
         return [stack_key(console, job.id)] if job else []
     if problem.kind == "schedule_late" and job and job.phase in WAITING:
@@ -83,6 +85,8 @@ def _job_keys(console: Console, problem: Problem) -> list[Key]:
     cancel = matching_key(console, "x", "cancel all", "cancel", jobs)
     if job and job.phase in WAITING:
         return [cancel]
+    if problem.kind == "crash":  # Its job is the culprit, and its `jobs` are the victims.
+        return [matching_key(console, "r", "retry victims", "reset", jobs), cancel._replace(label="cancel victims")]
     edit = [rerun_key(console, job)._replace(label=f"edit #{job.id}")] if job and job.phase in FINISHED else []
     return [matching_key(console, "r", "retry all", "reset", jobs), cancel, *edit]
 

@@ -67,16 +67,16 @@ class Header(Pane):
             "alive" if worker.alive else worker.state for worker in workers if not self._vitals.is_replaced(worker)
         )
         fleet = _figure("workers", states.pop("alive", 0))
-        fleet += [span(f"+{count} {state.replace('_', ' ')}", "critical") for state, count in states.items()]
+        fleet += [span(f", {count} {state.replace('_', ' ')}", "critical") for state, count in states.items()]
         capacity = sum(worker.pool_size for worker in workers if worker.alive)
         oldest = [span(f" (oldest {brief(summary.now - at)})", "muted")] if (at := summary.oldest_due_at) else []
         kinds = {problem.kind for problem in self._vitals.problems}  # Old failures are no cause for alarm.
-        due = _figure("due", summary.due)
+        due, running = _figure("due", summary.due), _figure("running", summary.started)
         figures = {
             "due": due + oldest,
             "later": _figure("later", summary.later),
             "locked": _figure("locked", summary.locked),
-            "running": [*_figure("running", summary.started), span(f"/{capacity:,}", "muted")],
+            "running": [*running, span(f" of {capacity:,}" if capacity >= max(summary.started, 1) else "", "muted")],
             "failed": _figure(
                 "failed",
                 summary.failed,
@@ -87,7 +87,7 @@ class Header(Pane):
         }
         # While the line is too wide, figures are dropped or shortened, the least useful first.
         empty: list[tuple[str, Line]] = [(name, []) for name in ("locked", "expired") if not getattr(summary, name)]
-        for name, shorter in (("later", []), *empty, ("due", due), ("expired", [])):
+        for name, shorter in (("later", []), *empty, ("due", due), ("running", running)):
             if width_of(joined(figures.values())) > width:
                 figures[name] = shorter
         roomy = joined(figures.values(), 4)
