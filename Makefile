@@ -12,7 +12,7 @@ PACKAGE_mysql := mysql-server-core
 PACKAGE_mariadb := mariadb-server
 PACKAGE_postgres := postgresql
 
-.PHONY: demo test test-newest test-versions lint calm chaos silence screenshots
+.PHONY: demo test test-newest test-versions test-wagtail lint calm chaos silence screenshots
 .PHONY: peers bench bench-ordinary bench-scale bench-features bench-limits bench-django soak
 
 demo: $(VENV)/installed
@@ -26,6 +26,15 @@ test: $(VENV)/installed $(if $(NEWER_PYTHON),.venv-django/installed)
 test-versions:
 	$(MAKE) test VENV=.venv-lowest LOWEST=1
 	$(MAKE) test VENV=.venv-newest PYTHON=$(or $(NEWER_PYTHON),$(error name a newer Python with NEWER_PYTHON=))
+
+# A site made by `wagtail start`, on each Django, beside a worker.
+test-wagtail: $(VENV)/installed .venv-wagtail-5/installed .venv-wagtail-6/installed
+	$(BIN)/pytest -q tests/django/wagtail_site.py $(ARGS)
+
+.venv-wagtail-%/installed: pyproject.toml
+	$(or $(NEWER_PYTHON),$(error Django 6 needs Python 3.12 or newer: name one with NEWER_PYTHON=)) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable '.[postgres]' 'Django==$*.*' wagtail
+	touch $@
 
 test-newest: test-newest-mysql test-newest-mariadb test-newest-postgres
 
@@ -86,9 +95,10 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable '.[dev]' $(if $(LOWEST),--constraint $(VENV)/lowest.txt)
 	touch $@
 
+# It has an older release of the backport of django.tasks than the main environment.
 .venv-django/installed: pyproject.toml
 	$(or $(NEWER_PYTHON),$(error Django 6 needs Python 3.12 or newer: name one with NEWER_PYTHON=)) -m venv .venv-django
-	.venv-django/bin/python -m pip install --quiet --editable '.[django,postgres]' 'Django>=6'
+	.venv-django/bin/python -m pip install --quiet --editable '.[django,postgres]' 'Django>=6' django-tasks==0.9.0
 	touch $@
 
 .venv-peers/installed: benchmarks/peer-requirements.txt

@@ -63,7 +63,7 @@ def cut_all_connections(app, database):
 
 
 def test_djangos_test_runner(site):
-    assert "Ran 22 tests" in site.manage("test", "shop.check_jobs", "shop.check_tasks")
+    assert "Ran 23 tests" in site.manage("test", "shop.check_jobs", "shop.check_tasks")
 
 
 @pytest.mark.databases("sqlite", "postgres")
@@ -71,14 +71,14 @@ def test_djangos_test_runner(site):
 def test_own_api_and_the_backport_on_the_older_django(site, needs):
     needs("django_tasks")
     site.env["TASKS_LIBRARY"] = "django_tasks"
-    assert "Ran 22 tests" in site.manage("test", "shop.check_jobs", "shop.check_tasks")
+    assert "Ran 23 tests" in site.manage("test", "shop.check_jobs", "shop.check_tasks")
 
 
 @pytest.mark.databases("sqlite")
 def test_the_backport_beside_djangos_own_tasks(site, needs):
     needs("django_tasks")
     site.env["TASKS_LIBRARY"] = "django_tasks"
-    assert "Ran 11 tests" in site.manage("test", "shop.check_tasks", "shop.check_both")
+    assert "Ran 12 tests" in site.manage("test", "shop.check_tasks", "shop.check_both")
 
 
 @pytest.mark.databases("sqlite")

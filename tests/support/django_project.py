@@ -12,10 +12,12 @@ DJANGO_6 = Path(__file__).parents[2] / ".venv-django/bin/python"
 
 
 class DjangoProject(Project):
+    settings = "mysite/settings.py"
+
     def __init__(self, folder, python, url):
         super().__init__(folder)
         self.python, url = python, make_url(url)
-        subprocess.run([python, "-m", "django", "startproject", "mysite", folder], check=True)
+        self.start_project()
         entry = {"ENGINE": f"django.db.backends.{url.get_backend_name().replace('sqlite', 'sqlite3')}"}
         entry |= {"NAME": url.database, "USER": url.username, "PASSWORD": url.password}
         entry |= {"HOST": url.host, "PORT": url.port}
@@ -24,8 +26,11 @@ class DjangoProject(Project):
             self.set("import importlib.util, pymysql")
             self.set("importlib.util.find_spec('MySQLdb') or pymysql.install_as_MySQLdb()")
 
+    def start_project(self):
+        subprocess.run([self.python, "-m", "django", "startproject", "mysite", self.folder], check=True)
+
     def set(self, line):
-        self.write("mysite/settings.py", f"{self.read('mysite/settings.py')}\n{line}\n")
+        self.write(self.settings, f"{self.read(self.settings)}\n{line}\n")
 
     def manage(self, *arguments, status=0, timeout=100):
         """Runs `manage.py` to its end, and returns all that it printed."""

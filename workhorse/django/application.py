@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
+from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router
 from sqlalchemy import URL, Engine
 
@@ -43,6 +44,7 @@ class DjangoWorkhorse(Workhorse):
         self._bound_to: object = None
         self._binding = threading.RLock()
         self._unlimited: set[str] = set()  # Django's queues that nobody has declared.
+        self._routed: set[str] = set()  # The patterns of the routes in the settings.
         self._connections_of_test: list[Any] | None = None
         self.around_job(self._with_connections)
 
@@ -107,6 +109,22 @@ class DjangoWorkhorse(Workhorse):
         if (alias := options.shared().database) != self._alias:
             self._alias, self._usual_name = alias, databases.name_of(alias)
         self._declare_djangos_queues()
+        self._declare_routes()
+
+    def _declare_routes(self) -> None:
+        """Replaces those of earlier settings, which a test may override."""
+        registry, routes = self.registry, options.routes()
+        with registry.changing():
+            while self._routed:
+                del registry.routes[self._routed.pop()]
+            for definition in registry.jobs.values():
+                definition.follow(registry.routes.values())
+        for route in routes:
+            try:
+                registry.add_route(route)
+            except InvalidInput as error:
+                raise ImproperlyConfigured(f"TASKS: {error}") from None
+            self._routed.add(route.pattern)
 
     # --- Running
 

@@ -77,7 +77,7 @@ class Backend:
             call = definition.call_of(stored.arguments)
         except InvalidInput:  # The task's parameters have changed since.
             call = [], stored.job.arguments or {}
-        return results.task_result(definition.task, self.alias, stored, call)
+        return results.task_result(definition.task, definition.options, self.alias, stored, call)
 
     async def aget_result(self, result_id: str) -> TaskResult:
         return await sync_to_async(self.get_result)(result_id)
@@ -90,6 +90,8 @@ class Backend:
 
 @functools.lru_cache(1_000)
 def _enqueuer(definition: TaskDefinition, queue: str, priority: int) -> Enqueuer[...]:
-    """In Django a higher priority runs first, and in Workhorse a lower one."""
-    options = definition.options.updated({"queue": queue, "priority": -int(priority)})
-    return Enqueuer(app._connect, definition, NewJob(definition.name, options))
+    """Only what `using` has changed overrides a route. In Django a higher priority runs first, here a lower one."""
+    enqueuer: Enqueuer[...] = Enqueuer(app._connect, definition, NewJob(definition.name, definition.options))
+    if queue != definition.task.queue_name:
+        enqueuer = enqueuer.options(queue=queue)
+    return enqueuer if priority == definition.task.priority else enqueuer.options(priority=-int(priority))

@@ -67,6 +67,8 @@ class TaskDefinition(JobDefinition):
 
     def call_of(self, arguments: str | bytes) -> results.Arguments:
         """Returns the stored arguments as they were given."""
+        if arguments in ("{}", b"{}"):  # The codec would fill in the defaults of a function that takes `*args`.
+            return [], {}
         return self.codec.call(lambda *args, **kwargs: (list(args), kwargs), arguments)  # type: ignore[no-any-return]
 
 
@@ -121,7 +123,7 @@ def _running_result(attempt: Attempt, definition: TaskDefinition) -> TaskResult:
     if definition.takes_context or definition.library.has_receivers:
         stored = attempt.blocking(lambda: attempt.context.store.read(results.read, claim.id))
         if stored:
-            return results.task_result(task, alias, stored, call)
+            return results.task_result(task, definition.options, alias, stored, call)
     return results.unread_result(task, alias, claim, call, attempt.context.label)
 
 

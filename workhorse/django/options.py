@@ -1,6 +1,7 @@
 """What the TASKS setting says about Workhorse. It is read even where no library of tasks is installed."""
 
 import functools
+import itertools
 from typing import Any, Literal
 
 import msgspec
@@ -12,6 +13,7 @@ from workhorse.django import libraries
 from workhorse.model.errors import InvalidInput
 from workhorse.model.options import JobOptions
 from workhorse.model.queues import checked_pattern
+from workhorse.model.routes import Route
 from workhorse.model.text import refuse_unknown
 
 BACKEND = "workhorse.django.Backend"
@@ -24,6 +26,7 @@ class Options(msgspec.Struct, frozen=True):
     atomic: bool = False
     retries: int = 0
     timeout: Any = None
+    routes: dict[str, dict[str, Any]] = {}
     pool_mode: Literal["session", "transaction"] | None = None
 
     @classmethod
@@ -65,6 +68,17 @@ def shared() -> Options:
     if len(databases := {one.database for one in every}) > 1:
         raise ImproperlyConfigured(f"TASKS: Workhorse's backends must share a database, not use {sorted(databases)}")
     return every[0]
+
+
+def routes() -> list[Route]:
+    """Returns those of all backends. Like any route, each applies to all jobs and tasks whose name matches."""
+    found: list[Route] = []
+    for alias, params in backends().items():
+        try:
+            found += itertools.starmap(Route, Options.of(alias, params).routes.items())
+        except InvalidInput as error:
+            raise ImproperlyConfigured(f"TASKS[{alias!r}]['OPTIONS']: {error}") from None
+    return found
 
 
 def queues() -> set[str]:

@@ -19,6 +19,7 @@ from workhorse.django import libraries
 from workhorse.django.libraries import Library, Task, TaskResult
 from workhorse.model import errors, public_ids
 from workhorse.model.attempts import Claim
+from workhorse.model.options import JobOptions
 from workhorse.model.records import AttemptRecord, Enqueued, Job
 from workhorse.model.states import FAILED, FINISHED, HELD, SUCCEEDED
 from workhorse.results import result_rows
@@ -50,7 +51,8 @@ def find(conn: Connection, result_id: str) -> Stored | None:
     return None
 
 
-def task_result(task: Task, alias: str, stored: Stored, call: Arguments) -> TaskResult:
+def task_result(task: Task, usual: JobOptions, alias: str, stored: Stored, call: Arguments) -> TaskResult:
+    """`usual` has the options of the task's definition and its routes."""
     job, library = stored.job, libraries.of_task(task)
     status = _status(library, job)
     failed = [one for one in stored.history if one.outcome == FAILED]
@@ -61,7 +63,7 @@ def task_result(task: Task, alias: str, stored: Stored, call: Arguments) -> Task
     tries = tries[-job.attempt :] if job.attempt else []
     result = _new_result(
         library,
-        task=_as_enqueued(task, alias, job),
+        task=_as_enqueued(task, usual, alias, job),
         id=job.public_id or str(job.id),
         status=status,
         enqueued_at=_enqueued_at(job.public_id, job.created_at),
@@ -130,11 +132,14 @@ def _status(library: Library, job: Job) -> Any:
     return library.RUNNING if job.state in HELD else library.READY
 
 
-def _as_enqueued(task: Task, alias: str, job: Job) -> Task:
+def _as_enqueued(task: Task, usual: JobOptions, alias: str, job: Job) -> Task:
     """It avoids `using`, which would refuse a queue that has left the settings since."""
     is_deferred = job.perform_at != job.created_at and job.claim <= 1 and not job.error_type
-    changes = {"priority": -job.priority, "queue_name": job.queue or task.queue_name, "backend": alias}
-    changes["run_after"] = _local(job.perform_at) if is_deferred else None
+    changes: dict[str, Any] = {"backend": alias, "run_after": _local(job.perform_at) if is_deferred else None}
+    if job.priority != usual.priority:
+        changes["priority"] = -job.priority
+    if job.queue not in (None, usual.queue):
+        changes["queue_name"] = job.queue
     variant = object.__new__(type(task))
     for field in dataclasses.fields(task):
         object.__setattr__(variant, field.name, changes.get(field.name, getattr(task, field.name)))

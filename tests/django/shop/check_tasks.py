@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
 from django.test import TestCase
 from django.utils import timezone
@@ -78,6 +79,21 @@ class Contract(TestCase):
         last, low, high = later.enqueue(), echo.using(priority=-1).enqueue(), echo.using(priority=1).enqueue()
         assert echo.get_result(last.id).task == later
         assert (run(), run(within="1h")) == ([high.id, low.id], [last.id])
+
+    def test_routes_in_the_settings_override_the_definition_but_not_using(self):
+        def with_route(**options):
+            entry = {"BACKEND": "workhorse.django.Backend", "QUEUES": ["default", "mail"]}
+            return self.settings(TASKS={"default": entry | {"OPTIONS": {"routes": {"shop.*.echo": options}}}})
+
+        with with_route(queue="search", retries=3, priority=5):
+            made = [echo.enqueue(), echo.using(priority=1).enqueue(), echo.using(queue_name="mail").enqueue()]
+            self.assertEqual([echo.get_result(one.id) for one in made], made)
+        made.append(echo.enqueue())
+        with sandbox(app):
+            stored = [(job.queue, job.priority, job.retries) for job in map(app.jobs.get, [one.id for one in made])]
+        self.assertEqual(stored, [("search", 5, 3), ("search", -1, 3), ("mail", 5, 3), ("default", 0, 0)])
+        with self.assertRaisesMessage(ImproperlyConfigured, "did you mean 'retries'"), with_route(retrys=3):
+            pass
 
     def test_queues_are_unlimited(self):
         echo.enqueue()
