@@ -82,3 +82,19 @@ def test_a_job_stores_no_secret_of_its_own(app):
     assert "'***' is refused for customer-42" in detail.job.error
     assert "trying *** for customer-42" in detail.attempts[0].log
     assert "sk_live" not in repr(detail.attempts)
+
+
+def test_the_workers_log_of_a_failure_has_no_secret_of_the_job(project):
+    project.write(
+        "shop.py",
+        """
+        from workhorse import Workhorse
+        app = Workhorse("sqlite:///jobs.db")
+        @app.job
+        def sync(api_key):
+            raise ValueError(f"{api_key} is refused")
+        sync.options(unique_key="once").enqueue("sk_live_123456")
+        """,
+    )
+    log = project.run("run", "--drain", "--app", "shop").stderr
+    assert "\n    ValueError: *** is refused" in log and "sk_live" not in log

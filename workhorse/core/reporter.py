@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from workhorse.core.attempt.attempt import Attempt
 from workhorse.core.attempt.callbacks import Callbacks
+from workhorse.core.attempt.log_records import quoted_secrets
 from workhorse.core.finish import REFUSED, RETRYING, Verdicts
 from workhorse.core.liveness.losses import error_of
 from workhorse.core.liveness.recovery import Recovered
@@ -116,4 +117,8 @@ def _log(attempt: Attempt, verdict: str) -> None:
         error = attempt.error if verdict in (FAILED, RETRYING) else None
         if claim.name.startswith(COMMAND_PREFIX) and isinstance(error, CommandFailed | JobCancelled):
             error = None  # The traceback would have only Workhorse's own frames.
-        jobs_log.log(level, _LINE, claim.id, claim.name, words, duration, cause, extra=fields, exc_info=error)
+        token = quoted_secrets.set(attempt.secrets if error else None)
+        try:
+            jobs_log.log(level, _LINE, claim.id, claim.name, words, duration, cause, extra=fields, exc_info=error)
+        finally:
+            quoted_secrets.reset(token)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from workhorse.core.attempt.log_records import LONGEST_MESSAGE, message_of, traceback_of, whole_second
+from workhorse.core.attempt.log_records import LONGEST_MESSAGE, message_of, quoted_secrets, traceback_of, whole_second
 from workhorse.host.log_tap import is_ours
 from workhorse.model.text import Secrets, masked, printable, storable, without_passwords
 
@@ -33,7 +33,7 @@ class RunningJob(Protocol):
 
 def as_text(record: logging.LogRecord, job: RunningJob | None = None) -> str:
     """Makes one line, and indents a traceback, so that no message can pose as another record."""
-    hide = job.secrets.hide if job else without_passwords
+    hide = _hider(job)
     message = _message(record, hide) if is_ours(record.name) else f"{record.name}: {_message(record, hide)}"
     if job:
         message = f"job {job.id} {job.name}: {message}"
@@ -54,7 +54,7 @@ def infos_as_text(messages: Sequence[str]) -> str:
 
 
 def as_json(record: logging.LogRecord, job: RunningJob | None = None) -> str:
-    hide = job.secrets.hide if job else without_passwords
+    hide = _hider(job)
     fields: dict[str, Any] = {
         "time": _time(record.created),
         "level": record.levelname.lower(),
@@ -70,6 +70,11 @@ def as_json(record: logging.LogRecord, job: RunningJob | None = None) -> str:
         hide(_text(key)): _scalar(value, hide) for key, value in vars(record).items() if key not in _STANDARD_FIELDS
     }
     return json.dumps({**fields, **masked(extra), **fields})  # Ours come first, and are not overwritten.
+
+
+def _hider(job: RunningJob | None) -> _Hide:
+    secrets = job.secrets if job else quoted_secrets.get()
+    return secrets.hide if secrets else without_passwords
 
 
 def _scalar(value: object, hide: _Hide) -> object:

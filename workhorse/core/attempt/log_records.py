@@ -2,11 +2,17 @@
 
 import logging
 import time
+from contextvars import ContextVar
 from functools import lru_cache
+
+from workhorse.model.text import Secrets
 
 LONGEST_MESSAGE = 8_000
 
 _formatter = logging.Formatter()
+
+# The secrets of the job whose failure the worker is logging just now. That happens outside the job's own context.
+quoted_secrets: ContextVar[Secrets | None] = ContextVar("workhorse_quoted_secrets", default=None)
 
 
 def message_of(record: logging.LogRecord) -> str:
