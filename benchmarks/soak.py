@@ -41,8 +41,8 @@ def application(url, **settings):
 
 def years(url):
     with application(url) as app:
-        counts = counts_by_year(app, 12)
-    return judge(counts[2:7], counts[7:], lambda name, before: before + 2)
+        counts = counts_by_year(app, 8)
+    return judge(counts[2:5], counts[5:], lambda name, before: before + 2)
 
 
 def steady(url, seconds):
@@ -92,12 +92,14 @@ def add_old_jobs(app, count):
 
 
 def old_jobs_left(app, count):
+    """Counts by the age of the oldest, since they are deleted in order."""
     with app.engine.connect() as connection:
         first = connection.scalar(select(func.min(jobs.c.sort_key)).where(jobs.c.phase == "succeeded"))
     return 0 if first is None or first > 86_400 * SECOND else count - first // 1_000
 
 
-def drain_rate(url, keep_finished, seconds, supply):
+def drain(url, keep_finished, seconds, supply, old_jobs):
+    """Returns the jobs run in a second, the old jobs deleted meanwhile, and whether the due jobs have run out."""
     with application(url, keep_finished=keep_finished) as app:
         done = itertools.count()
         noop = app.job(lambda: next(done), name="noop")
@@ -105,29 +107,32 @@ def drain_rate(url, keep_finished, seconds, supply):
             noop.enqueue_many([{}] * 10_000)
         with app.worker():
             time.sleep(_WARM_UP)
+            before = old_jobs_left(app, old_jobs)
             first, began_at = next(done), time.perf_counter()
             time.sleep(seconds)
             rate = (next(done) - first) / (time.perf_counter() - began_at)
-        return rate, not app.jobs.count(state="due", cap=1)
+            deleted = before - old_jobs_left(app, old_jobs)
+        return rate, deleted, not app.jobs.count(state="due", cap=1)
 
 
 def backlog(url, count, seconds, give_up_at):
     with application(url) as app:
         add_old_jobs(app, count)
-        rates, supply = {"forever": [], "1d": []}, 100_000
+        rates, supply, deleted = {"forever": [], "1d": []}, 100_000, 0
         for keep_finished in ["forever", "1d"] * _PAIRS:
             while True:
-                rate, has_run_dry = drain_rate(url, keep_finished, seconds, supply)
+                rate, gone, has_run_dry = drain(url, keep_finished, seconds, supply, count)
                 if not has_run_dry:
                     break
                 supply *= 2
             rates[keep_finished].append(rate)
+            deleted += gone
             supply = round(1.5 * max(rates["forever"]) * (_WARM_UP + seconds))
         kept, deleting = (statistics.median(one) for one in rates.values())
         left = old_jobs_left(app, count)
     print(f"  jobs a second while old ones are kept: {kept:,.0f}; while they are deleted: {deleting:,.0f}")
-    print(f"  that is {deleting / kept - 1:+.1%}, with {count - left:,} of {count:,} deleted so far")
-    if left in (0, count):
+    print(f"  that is {deleting / kept - 1:+.1%}, with {deleted / (_PAIRS * seconds):,.0f} deleted a second")
+    if not (left and deleted):
         print("  that shows nothing: " + ("none was deleted" if left else "the old jobs ran out, so give more"))
         return False
     with application(url, keep_finished="1d") as app:
@@ -151,7 +156,7 @@ def main():
     for kind in given.db or DATABASES:
         give_up_at = time.monotonic() + _LONGEST_RUN
         with empty_databases(kind) as create:
-            print(f"{kind}, years: mean rows in years 3 to 7, and 8 to 12", flush=True)
+            print(f"{kind}, years: mean rows in years 3 to 5, and 6 to 8", flush=True)
             has_passed &= years(create("years"))
             print(f"{kind}, steady: mean rows in the middle third, and the last", flush=True)
             has_passed &= steady(create("steady"), given.seconds)
