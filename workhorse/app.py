@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from sqlalchemy import URL, Engine
@@ -129,8 +129,15 @@ class Workhorse(Declaring):
         self._connect().admit(worker)
         return worker
 
+    def settings_for(self, options: Mapping[str, Any]) -> WorkerSettings:
+        """Returns the settings of a worker with these options, once all that it needs is declared."""
+        settings = self.worker_settings.updated(options)
+        for prepare in self.registry.before_running:
+            settings = prepare(settings)
+        return settings
+
     def _context(self, options: WorkerOptions) -> Context:
-        link, settings = self._connect(), self.worker_settings.updated(options)
+        link, settings = self._connect(), self.settings_for(options)
         factory = link.session_factory(self._session_factory) if self._session_factory else None
         enclose = hooks.around_attempts(self.registry)
         return Context(link.store, self.registry, settings, link.hub, factory, enclose, foreign=link.foreign)

@@ -173,6 +173,7 @@ class Config:
         With `stay`, the process stays in the folder where the app's relative SQLite path starts, as its jobs expect.
         """
         app = self._bound(self._import_app(stay=stay) if self.app else Workhorse())
+        app.settings_for({})  # This declares Celery's tasks, which the file's schedules may name.
         self._declare_all(app, with_jobs=True)
         return app
 

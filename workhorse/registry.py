@@ -6,7 +6,7 @@ import difflib
 import os
 import socket
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from workhorse.model.errors import InvalidInput, NotFound
 from workhorse.model.options import CommonOptions
 from workhorse.model.queues import QueueRule
 from workhorse.model.routes import Route
-from workhorse.model.settings import NOT_SET
+from workhorse.model.settings import NOT_SET, WorkerSettings
 from workhorse.model.text import checked_name, unknown
 from workhorse.schedules.commands import Command
 from workhorse.schedules.declaration import ScheduleDeclaration
@@ -58,6 +58,9 @@ class Registry:
     on_enqueue: list[Callable[..., object]] = field(default_factory=list)
     around_job: list[Callable[..., object]] = field(default_factory=list)
     around_worker: list[Callable[..., object]] = field(default_factory=list)
+    # Each declares what only those who run jobs need, such as Celery's tasks, and may fit a worker's settings to that.
+    before_running: list[Callable[[WorkerSettings], WorkerSettings]] = field(default_factory=list)
+    remarks: list[Callable[[], Iterable[tuple[str, str]]]] = field(default_factory=list)  # Lines for `run --dry-run`.
     version: int = 0  # It goes up with every declaration.
 
     @property

@@ -81,7 +81,7 @@ def _describe(ctx: Context) -> None:
     fields: list[tuple[str, object]] = [("file", deployment.config.path), ("database", app.database_name)]
     fields += [("included", source.path) for source in deployment.config.sources[1:]]
     for group in deployment.groups:
-        chosen = app.worker_settings.updated(group.options)
+        chosen = app.settings_for(group.options)
         size = f"pool size {chosen.pool_size}" if chosen.pool_size else "the default pool size"
         most = 1 if chosen.pool_size and deployment.grows == "by_default" else min(machine.cores(), MOST_WORKERS)
         count = group.processes if group.processes != "auto" else f"1 to {most}" if most > 1 else 1
@@ -111,6 +111,7 @@ def _describe(ctx: Context) -> None:
             }
             what += "".join(f"\n{name}: {value}" for name, value in details.items() if value)
         fields.append(("schedule", f"{key}: {schedule.expression}{when}\n{what}"))
+    fields += [line for lines in app.registry.remarks for line in lines()]
     told = app.registry.alerting.coverage(app.registry.schedules, has_callbacks=bool(app.registry.on_problem))
     output.show_fields([*fields, *(("alerts", line) for line in told)])
     for warning in app.registry.idle_routes():

@@ -246,7 +246,8 @@ class Exchange:
             len(outcomes) <= BATCH
             and not self._successors.of(outcomes)
             and len(finish.results_of(outcomes)) <= result_rows.ROWS_PER_INSERT
-            and all(one.state == SUCCEEDED and one.claim.number == fence and not one.notes for one in outcomes)
+            and all(one.state == SUCCEEDED and one.claim.number == fence for one in outcomes)
+            and not any(one.notes or one.sequel for one in outcomes)
         )
 
     def _in_one_statement(self, conn: Connection, round: _Round, turn: Turn, level: int | None) -> _Round:
@@ -285,6 +286,8 @@ class Exchange:
         reply, upkeep, outlook = round.reply, round.upkeep, round.outlook
         self._owed.update(round.postponed, self._settler.owed_after(reply.claims, round.settled))
         self.closer.note_ended(round.outcomes, reply.expired)
+        if reply.verdicts and any(one.sequel and one.sequel.makes_jobs for one in round.outcomes):
+            reply.left_ready = upkeep.has_more = True
         if round.has_spare_slots:
             self._clock.note_spare_slots()
         if upkeep.made_ready:

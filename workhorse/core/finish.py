@@ -21,7 +21,7 @@ from workhorse.results import result_rows
 RETRYING = "retrying"
 REFUSED = "refused"
 
-# What became of each attempt, by job id and claim number: a state, RETRYING or REFUSED. A success has no entry.
+# What became of each attempt, by job id and claim number: a state, RETRYING or REFUSED. A plain success has no entry.
 Verdicts = dict[tuple[int, int], str]
 # The outcomes that are to be written to the attempts table, by the same key.
 _Endings = dict[tuple[int, int], Outcome]
@@ -54,7 +54,7 @@ def record(conn: Connection, outcomes: Sequence[Outcome], retry_delay: float) ->
     by_fence: dict[int, list[Claim]] = defaultdict(list)
     noted, others = [], []
     for outcome in outcomes:
-        if outcome.state != SUCCEEDED:
+        if outcome.state != SUCCEEDED or outcome.sequel:
             others.append(outcome)
             continue
         if outcome.notes:
@@ -147,6 +147,8 @@ def _end_others(conn: Connection, outcomes: Sequence[Outcome], retry_delay: floa
             state = CANCELLED if claim.key in cancelled else state
             verdicts[claim.key] = verdict = _verdict(outcome, state)
             _end(conn, outcome, verdict, retry_delay)
+            if outcome.sequel and state == outcome.state:
+                outcome.sequel.write(conn)
         if state != WAITS_AGAIN:
             endings[claim.key] = msgspec.structs.replace(outcome, state=state, failure=failure)
     return verdicts, endings

@@ -1,10 +1,12 @@
 """What Django calls when it starts, migrates and flushes."""
 
+import pkgutil
 from typing import Any
 
 from django.apps import AppConfig
 from django.conf import settings
 from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError
 from django.core.signals import setting_changed
 from django.db.backends.signals import connection_created
@@ -14,7 +16,7 @@ from django.utils.module_loading import autodiscover_modules
 from workhorse.db.database import PATIENCE
 from workhorse.db.dialects.sqlite import set_up_connection
 from workhorse.django import options
-from workhorse.django.application import app
+from workhorse.django.application import PROJECT, app
 from workhorse.django.definitions import declare, tasks_of_apps
 from workhorse.model.errors import WorkhorseError
 
@@ -33,7 +35,18 @@ class WorkhorseConfig(AppConfig):
         if backends := list(options.backends()):
             for task in tasks_of_apps():  # `using(backend=)` may send those of other backends here.
                 declare(task, backends[0])
+        if name := getattr(settings, "WORKHORSE_CELERY_APP", None):
+            _install_celery(name)
         checks.register(_check_backend_is_named)
+
+
+def _install_celery(name: str) -> None:
+    try:
+        from workhorse.celery.installation import Installation, checked_celery
+
+        Installation(app, checked_celery(pkgutil.resolve_name(name)), PROJECT)
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise ImproperlyConfigured(f"WORKHORSE_CELERY_APP is {name!r}: {error}") from error
 
 
 def _check_backend_is_named(**_: object) -> list[checks.CheckMessage]:

@@ -55,3 +55,11 @@ def holder_of_socket(raw: Any) -> Any:
 def lift_read_timeout(raw: Any) -> None:
     """Lets a PyMySQL connection wait for replies. Only a `read_timeout` bounds its login, and that has no setter."""
     raw._read_timeout = None
+
+
+def drop_celerys_parts(celery: Any) -> None:
+    """Has a Celery application make its sender, its pool and its backend anew. It keeps each from its first use."""
+    for name in ("amqp", "control"):
+        vars(celery).pop(name, None)
+    celery._pool = celery._backend_cache = None
+    celery._local = threading.local()

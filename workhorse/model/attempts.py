@@ -1,6 +1,8 @@
 """What passes between a worker and the store: claims one way, outcomes the other."""
 
 import traceback
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
@@ -81,6 +83,13 @@ class Notes(msgspec.Struct):
     exit_status: int | None = None
 
 
+class Sequel(msgspec.Struct):
+    """What is written in the same transaction as an outcome, and only if that takes effect. It must not fail."""
+
+    write: Callable[[Any], None]  # It takes the connection.
+    makes_jobs: bool
+
+
 class Outcome(msgspec.Struct, gc=False):
     """`state` is "succeeded", "failed" (perhaps to be retried), "cancelled", "snoozed", or "waiting" if it never began.
 
@@ -97,3 +106,5 @@ class Outcome(msgspec.Struct, gc=False):
     may_retry: bool = True
     counts: bool = True  # False if the failure spends no retry, because another job caused it.
     holds_lane: bool = False  # Its snooze also holds back its queue, or its name.
+    remarks: str | None = None  # What the code of a `GuestDefinition` has left for its `conclude`.
+    sequel: Sequel | None = None

@@ -35,7 +35,8 @@ class Cron:
     occurs once, at its first instant, and a skipped time does not occur, unless `dst_gap="run"` puts one
     occurrence at the end of the gap. An hour field that covers the whole day occurs at every real instant.
 
-    If either day field begins with `*`, a day must match both, as in Vixie cron. Otherwise one is enough.
+    If either day field begins with `*`, a day must match both, as in Vixie cron, and so it must if the day of week
+    begins with `+`. Otherwise one is enough.
     """
 
     def __init__(
@@ -51,7 +52,10 @@ class Cron:
         self._zone = _choose_zone(timezone, trailing_zone)
         self.timezone: str = self._zone.key
         self.dst_gap = dst_gap
-        self._walls = _by_vixies_day_rule(fields) or croniter(" ".join(fields), 0, second_at_beginning=True)
+        if cron_fields.needs_both_days(self.expression):
+            self._walls = croniter(" ".join(fields), 0, day_or=False, second_at_beginning=True)
+        else:
+            self._walls = _by_vixies_day_rule(fields) or croniter(" ".join(fields), 0, second_at_beginning=True)
         self._every_hour = "*" in self._walls.expanded[1]
         if cause := cron_fields.objection(self.expression):
             raise InvalidInput(f"cron expression {_quote(self.expression)}: {cause}")

@@ -47,7 +47,7 @@ _MACROS = {
 }
 _LONGEST = 10_000
 _ANY_WEEKDAY = "|".join(WEEKDAY.names)
-_FIELD_LIKE = re.compile(rf"[\d*?,#]|({_ANY_WEEKDAY}|[hlr]|last)l?(?![a-z])", re.I)
+_FIELD_LIKE = re.compile(rf"[\d*?,#+]|({_ANY_WEEKDAY}|[hlr]|last)l?(?![a-z])", re.I)
 _LAST_WEEKDAY = re.compile(rf"\b([0-7]|{_ANY_WEEKDAY})(?:l|#-1|#l|#last)\b", re.I | re.A)
 _RANGE = re.compile(r"(?P<low>\w+)-(?P<high>\w+)(/0*[1-9]\d*)?(?P<nth>#\d)?")
 _RANDOM = re.compile(r"(?<![a-z])[hr](?![a-z])|~")
@@ -91,12 +91,18 @@ def six_fields(expression: str) -> list[str]:
         raise InvalidInput(f"needs 5 fields, or 6 with seconds first, but has {len(words)}{year}")
     if len(words) == 6 and "?" in (words[2], words[4]):
         raise InvalidInput("six fields begin with the second, and none is the year as on AWS; leave the year out")
+    words[-1] = words[-1].removeprefix("+")  # See `needs_both_days`.
     fields = [_checked(field, word) for field, word in zip(FIELDS, ["0", *words][-6:], strict=True)]
     day, weekday = fields[3], fields[5]
     # Cron runs when either day field matches, but for these forms croniter would require both.
     if not {day, weekday} & {"*", "?"} and ("w" in day or "#" in weekday or "l" in weekday):
         raise InvalidInput("W, # and a weekday's L need * in the other day field")
     return fields
+
+
+def needs_both_days(expression: str) -> bool:
+    """A + before the day of week says that the day of month must match too, as it always must under Celery."""
+    return expression.rpartition(" ")[2].startswith("+")
 
 
 def objection(expression: str) -> str | None:

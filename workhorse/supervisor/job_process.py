@@ -44,6 +44,7 @@ def main() -> None:
         _set_up(recipe)
         os.environ[IMPORTING] = str(os.getpid())
         app = _import_app(recipe)
+        app.settings_for({})
         del os.environ[IMPORTING]
         _bind(app, recipe, server)
         for name, level in recipe.log_levels.items():

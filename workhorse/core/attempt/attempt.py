@@ -20,6 +20,7 @@ from workhorse.core.attempt.context import Context
 from workhorse.core.attempt.notebook import Notebook
 from workhorse.core.attempt.stopper import Stopper
 from workhorse.model.attempts import Claim, Failure, Notes, Outcome
+from workhorse.model.definitions import JobDefinition
 from workhorse.model.errors import ClaimLost, InvalidInput, JobCancelled, Refused, WorkerLost, WorkhorseError
 from workhorse.model.retries import SNOOZE, Fail, Retry, Snooze, signal_in
 from workhorse.model.states import CANCELLED, FAILED, SNOOZED, SUCCEEDED, WAITS_AGAIN
@@ -51,6 +52,24 @@ class NeverBegan(Exception):
     """The job's code has not run, so the job goes back to waiting."""
 
 
+class GuestDefinition(JobDefinition):
+    """A job of another library, such as Celery, which has rules of its own for how an attempt begins and ends."""
+
+    jobs_per_child: int | None = None  # A child process is replaced after so many.
+
+    def admit(self, claim: Claim) -> Claim:
+        """Returns the claim that the attempt goes by. It runs in the worker, and must not raise."""
+        return claim
+
+    def conclude(self, attempt: "Attempt", outcome: Outcome) -> Outcome:
+        """Returns the outcome to write. It runs in the worker, also when the job's process has died."""
+        return outcome
+
+    def stop_error(self, reason: JobCancelled) -> BaseException:
+        """Returns what a stop raises in the job's code, in a child process."""
+        return reason
+
+
 class Attempt:
     # Most attempts never change these, so they start as class attributes.
     outcome: Outcome | None = None
@@ -64,6 +83,9 @@ class Attempt:
     connections: Sequence["weakref.ref[PoolProxiedConnection]"] = ()  # Those that it took from any pool.
     foreign_connections: Sequence[Callable[[], object]] = ()  # Each returns a driver's connection of Django's, or None.
     runner: Callable[["Attempt"], Outcome] | None = None  # It replaces the usual runner, as for a suspect.
+    remarks: str | None = None  # They become those of its outcome.
+    has_child_tidied = False  # It has ended in a child process, which has freed what it left.
+    can_be_interrupted = False
     _has_code_ended = _has_committed = False
     _result: str | None = None
     _transaction: Transaction | None = None
@@ -109,6 +131,8 @@ class Attempt:
     def perform(self, run: Callable[["Attempt"], None]) -> None:
         """Calls `run`, which runs the job's code, then commits and sets `outcome`. It never raises."""
         running.set(self)
+        if guest := self._guest():
+            self.claim = guest.admit(self.claim)
         try:
             if self.context.registry.around_job and self.definition and (enclose := self.context.enclose):
                 foreign = self.definition.is_atomic and self.context.foreign
@@ -127,10 +151,14 @@ class Attempt:
         if self._lock:
             self._close()
         self.duration = time.monotonic() - self.began_at
-        self.outcome = outcome
+        if self.remarks:
+            outcome.remarks = self.remarks
+        self.outcome = self._concluded(guest, outcome) if guest else outcome
 
     def delegate(self, run: Callable[["Attempt"], Outcome]) -> None:
         """Like `perform`, where `run` has another process perform the attempt."""
+        if guest := self._guest():
+            self.claim = guest.admit(self.claim)
         try:
             outcome = run(self)
         except NeverBegan:
@@ -138,7 +166,17 @@ class Attempt:
         except BaseException as error:
             outcome = self._fail(error)
         self.duration = time.monotonic() - self.began_at
-        self.outcome = outcome
+        self.outcome = self._concluded(guest, outcome) if guest else outcome
+
+    def _guest(self) -> GuestDefinition | None:
+        return self.definition if isinstance(self.definition, GuestDefinition) else None
+
+    def _concluded(self, guest: GuestDefinition, outcome: Outcome) -> Outcome:
+        try:
+            return guest.conclude(self, outcome)
+        except BaseException:  # It calls the application's handlers, and no error of theirs may cost the outcome.
+            log.exception("a handler of the end of job %s raised", self.id)
+            return outcome
 
     def _run_and_commit(self, run: Callable[["Attempt"], None]) -> None:
         try:
@@ -259,6 +297,8 @@ class Attempt:
     @property
     def leaves_garbage(self) -> bool:
         """Whether what the job made must be collected before its outcome is written, as it may hold locks."""
+        if self.has_child_tidied:
+            return False
         return self.has_failed or (bool(self.connections) and any(map(leftovers.is_open, self.connections)))
 
     # --- Its transaction
@@ -370,6 +410,9 @@ class Attempt:
 
     def raise_if_cancelled(self) -> None:
         self.stopper.raise_if_stopped()
+
+    def interrupt(self, error: BaseException) -> None:
+        """Raises the error in the job's code, which may go on. It has an effect only if `can_be_interrupted`."""
 
     def lose_claim(self) -> None:
         """Stops a job that was reset or recovered, and ends its database session, whose locks others may need."""

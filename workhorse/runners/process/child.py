@@ -30,6 +30,7 @@ class Child:
         self.jobs: list[str] = []
         self.circumstances: object = None
         self.idle_since = 0.0
+        self.jobs_done = 0
         self.stacks: SimpleQueue[Frames] = SimpleQueue()
         self._asking = threading.Lock()
         self._is_dismissed = self._is_closed = False

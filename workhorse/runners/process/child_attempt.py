@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 from workhorse.core.attempt import forked, leftovers, portal
-from workhorse.core.attempt.attempt import Attempt
+from workhorse.core.attempt.attempt import Attempt, GuestDefinition
 from workhorse.core.attempt.context import Context
 from workhorse.core.attempt.notebook import Notebook
 from workhorse.host import private_names
@@ -47,7 +47,9 @@ class _SentNotebook(Notebook):
 
 class ChildAttempt(Attempt):
     _is_in_plain_code = _has_raised = False
+    can_be_interrupted = True
     _shields = 0
+    _interruption: BaseException | None = None
     _abort_statement: Callable[[], None] | None = None
 
     def __init__(self, claim: Claim, context: Context, line: Line) -> None:
@@ -71,12 +73,24 @@ class ChildAttempt(Attempt):
             abort()
         signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)
 
+    def interrupt(self, error: BaseException) -> None:
+        self._interruption = error
+        signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)
+
+    def _guest(self) -> None:
+        """The worker admits and concludes the attempt."""
+
     def _raise_if_due(self) -> None:
         """Raises the stop once, and only in the job's own code. A coroutine that waits is cancelled instead."""
         is_in_code = self._is_in_plain_code or getattr(self.coroutine, "cr_running", False)
-        if self.stopper.reason and is_in_code and not (self._has_raised or self._shields):
+        if not is_in_code or self._shields:
+            return
+        if (reason := self.stopper.reason) and not self._has_raised:
             self._has_raised = True
-            raise self.stopper.reason
+            raise self.definition.stop_error(reason) if isinstance(self.definition, GuestDefinition) else reason
+        if error := self._interruption:
+            self._interruption = None
+            raise error
 
     @contextlib.contextmanager
     def _shielded(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from workhorse.core.attempt.attempt import Attempt, NeverBegan
+from workhorse.core.attempt.attempt import Attempt, GuestDefinition, NeverBegan
 from workhorse.core.attempt.context import Context
 from workhorse.core.attempt.stopper import SUSPENDED_NAP
 from workhorse.model.attempts import Failure, Outcome
@@ -31,9 +31,14 @@ IMPORTING = "WORKHORSE_IMPORTING"
 _WAIT_FOR_NEW_WORKER = 5.0  # Seconds
 
 
+def is_child_starting() -> bool:
+    """Whether this process is a worker's child that is importing the application."""
+    return os.environ.get(IMPORTING) == str(os.getpid())
+
+
 def refuse_worker_in_child() -> None:
     """Raises in a child whose import would start a worker, which would then start children of its own."""
-    if os.environ.get(IMPORTING) == str(os.getpid()):
+    if is_child_starting():
         raise Refused('a worker starts when its module is imported; put that under `if __name__ == "__main__":`')
 
 
@@ -151,7 +156,10 @@ class _Visit:
             case ["stack", frames]:
                 self._child.stacks.put([tuple(frame) for frame in frames])
             case ["ended", fields, error, is_clean]:
-                self._may_reuse = is_clean and attempt.stopper.reason is None
+                attempt.has_child_tidied = is_clean and attempt.stopper.reason is None
+                self._child.jobs_done += 1
+                most = attempt.definition.jobs_per_child if isinstance(attempt.definition, GuestDefinition) else None
+                self._may_reuse = attempt.has_child_tidied and self._child.jobs_done < (most or math.inf)
                 self._child.guard.set_suspended(False)
                 if error:
                     attempt.has_failed, attempt.error = True, errors.rebuild(error)
