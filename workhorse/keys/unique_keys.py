@@ -1,7 +1,7 @@
 """Unique keys. For each job name, a key is held by the job that last took it, or by the one that handed it over.
 
 Jobs of all names share the key's one row, since that is the row which version 0.2 reads and locks. Its `job_id` is
-the latest taker. Its `others` lists earlier takers of other names, and is null unless several names have held the key
+the latest taker. `other_ids` lists earlier takers of other names, and is null unless several names have held the key
 at once.
 """
 
@@ -55,7 +55,7 @@ def _taker_columns(sql: Dialect) -> list[Any]:
 
 
 def _last_taker(sql: Dialect) -> Any:
-    columns = select(key.job_id, *_taker_columns(sql), key.others)
+    columns = select(key.job_id, *_taker_columns(sql), key.other_ids)
     return columns.select_from(unique_keys.outerjoin(jobs, job.id == key.job_id)).where(key.name == bindparam("wanted"))
 
 
@@ -132,7 +132,7 @@ def insert_new(job_id: Any) -> Any:
 
 
 def _take(sql: Dialect) -> Any:
-    values = {"job_id": number("taker"), "others": bindparam("kept", type_=key.others.type)}
+    values = {"job_id": number("taker"), "other_ids": bindparam("kept", type_=key.other_ids.type)}
     changed = sql.past_snapshot(update(unique_keys).where(key.name == bindparam("wanted")).values(values))
     # SQLite may have skipped `lock`, so its row may be missing.
     return sql.upsert(unique_keys, [{"name": bindparam("wanted"), **values}]) if sql.single_writer else changed
@@ -179,5 +179,5 @@ def _lock_rows(conn: Connection, names: Collection[str], ids: Collection[int], *
     """Locks the rows of those keys that may name one of the jobs."""
     if not names:
         return []
-    query = select(unique_keys).where(key.name.in_(names), key.job_id.in_(ids) | key.others.is_not(None))
+    query = select(unique_keys).where(key.name.in_(names), key.job_id.in_(ids) | key.other_ids.is_not(None))
     return list(conn.execute(query.order_by(key.name).with_for_update(skip_locked=not wait)))

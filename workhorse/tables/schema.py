@@ -175,7 +175,9 @@ task_states = _table(
 )
 
 # Apart from jobs, so that a caller who holds a key in an open transaction never stalls a worker.
-unique_keys = _table("unique_keys", _given_key("name", Name), Column("job_id", BigInteger), Column("others", LongText))
+unique_keys = _table(
+    "unique_keys", _given_key("name", Name), Column("job_id", BigInteger), Column("other_ids", LongText)
+)
 
 # "Look at this queue again." Anyone may add one without taking a lock.
 nudges = _table(

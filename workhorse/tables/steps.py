@@ -47,7 +47,7 @@ STEPS: list[Step | None] = [
     schema.boots,
     LEAVE_FIRST_FORMAT,
     schema.schedules.c.paused_until,
-    schema.unique_keys.c.others,
+    schema.unique_keys.c.other_ids,
     schema.jobs.c.runs_beside,
     schema.deploys.c.keep_finished,
     schema.jobs.c.parent_id,
