@@ -71,14 +71,39 @@ def test_endings_and_live_notes_do_not_deadlock(app, first_state):
         assert stories == ([] if state == "snoozed" else [(state, "last")])
 
 
+def test_successes_keep_their_own_notes_in_an_exchange_that_also_claims(app):
+    app.job(lambda: None, name="work").enqueue_many([{}] * 8)
+    store = app.jobs._store
+    exchange = ByHand(store, ["work"])
+    plain, silent, committed, noted_early = exchange.poll(4).claims
+    assert store.write(finish.succeed_alone, committed)
+    store.write(attempt_rows.write_notes, {noted_early: Notes("early")})
+    notes = {
+        plain: Notes('"é" \\ \n', 1.5, 3),
+        committed: Notes("own commit"),
+        noted_early: Notes("last", exit_status=0),
+    }
+    outcomes = [Outcome(one, "succeeded", notes=notes.get(one), committed=one is committed) for one in (silent, *notes)]
+    reply = exchange.trade(outcomes, 2)
+
+    assert len(reply.claims) == 2 and not reply.verdicts and app.jobs.count(state="succeeded") == 4
+    stored = {row.job_id: row for row in rows_of(app, schema.attempts)}
+    assert {
+        id: Notes(one.log, one.progress_done, one.progress_total, one.exit_status) for id, one in stored.items()
+    } == {claim.id: given for claim, given in notes.items()}
+    assert all(one.outcome == "succeeded" and one.owner == "by hand" for one in stored.values())
+    assert all(one.started_at <= one.finished_at for one in stored.values())
+
+
+@pytest.mark.parametrize("room", [0, 1])
 @pytest.mark.parametrize("verb", ["reset", "delete"])
-def test_a_log_can_come_after_an_operator_has_acted_on_the_success(app, verb):
-    job, store = app.job(lambda: None, name="work").enqueue(), app.jobs._store
+def test_a_log_can_come_after_an_operator_has_acted_on_the_success(app, verb, room):
+    (job, *_), store = app.job(lambda: None, name="work").enqueue_many([{}] * 3), app.jobs._store
     exchange = ByHand(store, ["work"])
     (claim,) = exchange.poll(1).claims
     assert store.write(finish.succeed_alone, claim)
     getattr(app.jobs, verb)(job.id)
-    exchange.poll(0, [Outcome(claim, "succeeded", notes=Notes("a line"), committed=True)])
+    exchange.trade([Outcome(claim, "succeeded", notes=Notes("a line"), committed=True)], room)
     stories = [(row.outcome, row.owner, row.log) for row in rows_of(app, schema.attempts)]
     assert stories == ([("succeeded", "by hand", "a line")] if verb == "reset" else [])
 

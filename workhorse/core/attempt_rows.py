@@ -9,11 +9,12 @@ from itertools import chain, groupby
 from typing import Any
 
 import msgspec
-from sqlalchemy import bindparam, delete, select, update
+from sqlalchemy import CTE, bindparam, delete, select, update
 
 from workhorse.core.expressions import job, number, still_in
 from workhorse.db.connection import Connection, batches
 from workhorse.db.dialects.base import Dialect
+from workhorse.db.dialects.syntax import new_values
 from workhorse.model.attempts import Claim, Notes, Outcome
 from workhorse.model.states import HELD, SNOOZED, SUCCEEDED
 from workhorse.tables.schema import attempts, const
@@ -117,6 +118,23 @@ def _write_alike(conn: Connection, state: str, columns: tuple[str, ...], rows: l
         owner, started_at = found or (None, None)
         given = dict(zip(columns, rest, strict=True))
         write(conn, job_id, claim, outcome=state, owner=owner, started_at=started_at, **given)
+
+
+def insert_listed(sql: Dialect, succeeded: CTE) -> Any:
+    """Like `write_endings`, for successes with notes, as a part of a larger statement. `listed` makes its parameter.
+
+    It writes only for the jobs in `succeeded`, which has their `id`, `claim`, `owner` and `started_at`.
+    """
+    given, ended = sql.records("note_list", entry.job_id, *(entry[name] for name in _NOTES)), succeeded.c
+    values = {"job_id": ended.id, "claim": ended.claim, "owner": ended.owner, "started_at": ended.started_at}
+    values |= {"outcome": const(SUCCEEDED), "finished_at": sql.now, **{name: given.c[name] for name in _NOTES}}
+    rows = select(*values.values()).where(ended.id == given.c.job_id)
+    new = type(sql).insert(attempts).from_select(list(values), rows)
+    return new.on_conflict_do_update(index_elements=_KEY, set_=new_values(attempts, [values], new.excluded))
+
+
+def listed(outcomes: Iterable[Outcome]) -> list[dict[str, Any]]:
+    return [{"job_id": one.claim.id, **msgspec.structs.asdict(one.notes)} for one in outcomes if one.notes]
 
 
 def _cancel_requests(sql: Dialect) -> Any:

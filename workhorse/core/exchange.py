@@ -20,9 +20,9 @@ from typing import Any
 from sqlalchemy import func, select, true
 
 from workhorse.batches.closer import Closer
-from workhorse.core import claim, finish, job_queries, misfits, transitions
+from workhorse.core import attempt_rows, claim, finish, job_queries, misfits, transitions
 from workhorse.core.claim import Claimer, Room, Variant
-from workhorse.core.expressions import job, number
+from workhorse.core.expressions import job, number, still_in
 from workhorse.core.polls import FIRST_RETRY, Lookout, Outlook, PollClock
 from workhorse.core.queues import nudges
 from workhorse.core.queues.settle import Settled, Settler
@@ -246,25 +246,30 @@ class Exchange:
             len(outcomes) <= BATCH
             and not self._successors.of(outcomes)
             and len(finish.results_of(outcomes)) <= result_rows.ROWS_PER_INSERT
-            and all(one.state == SUCCEEDED and one.claim.number == fence for one in outcomes)
-            and not any(one.notes or one.sequel for one in outcomes)
+            and all(one.state == SUCCEEDED and one.claim.number == fence and not one.sequel for one in outcomes)
         )
 
     def _in_one_statement(self, conn: Connection, round: _Round, turn: Turn, level: int | None) -> _Round:
         claimer, reply, count = self._claimer, round.reply, min(round.room.count, BATCH)
         ended = [outcome.claim for outcome in round.outcomes if not outcome.committed]
         variant, values = claimer.request(turn, count, guarded=round.is_guarded)
-        values |= {"ids": [one.id for one in ended], "fence": ended[0].number if ended else 0}
+        values |= {"ids": [one.id for one in ended], "fence": round.outcomes[0].claim.number if round.outcomes else 0}
         if round.postponed:
             values |= {"queues": list(round.postponed), "urgency": level}
         if returned := finish.results_of(round.outcomes):
             values["result_list"] = result_rows.listed(returned)
-        rows = conn.rows(
-            (_succeed_and_take, variant, bool(round.postponed), level is not None, bool(returned)), **values
-        )
-        # Each row has the number of successes written, and then a claim. If none was taken, one row has NULLs there.
+        if noted := [one for one in round.outcomes if one.notes]:
+            values["note_list"] = attempt_rows.listed(noted)
+            values["committed"] = [one.claim.id for one in noted if one.committed]
+        parts = bool(round.postponed), level is not None, bool(returned), bool(noted)
+        rows = conn.rows((_succeed_and_take, variant, *parts), **values)
+        # Each row has the number of successes found, and then a claim. If none was taken, one row has NULLs there.
         reply.claims = [Claim(*row[1:]) for row in sorted(rows)] if rows[0][1] is not None else []
-        reply.verdicts = finish.verify(conn, ended) if rows[0][0] < len(ended) else {}
+        if rows[0][0] < len(ended) + len(values.get("committed", ())):
+            reply.verdicts = finish.verify(conn, ended)
+            for one in noted:
+                if one.committed and one.notes:  # If the job was reset since, that has made the attempt's row.
+                    attempt_rows.add_last_notes(conn, one.claim, one.notes)
         claimer.took(conn, turn, count, reply.claims)
         if reply.claims or not round.is_guarded:
             reply.claims += claimer.claim(conn, round.room.count - len(reply.claims), guarded=round.is_guarded)
@@ -329,16 +334,24 @@ def _sets_a_timer(verdicts: finish.Verdicts) -> bool:
 
 
 def _succeed_and_take(
-    sql: Dialect, variant: Variant, with_nudges: bool, is_level_known: bool, with_results: bool
+    sql: Dialect, variant: Variant, with_nudges: bool, is_level_known: bool, with_results: bool, with_notes: bool
 ) -> Any:
-    done = transitions.succeed(sql).returning(job.id).cte("done")
-    count = select(func.count().label("done_count")).select_from(done).subquery()
+    columns = (job.id, job.claim, job.owner, job.started_at) if with_notes else (job.id,)
+    done = found = transitions.succeed(sql).returning(*columns).cte("done")
     conditions, added = [], []
+    if with_notes:
+        # These have committed their own success. The lock keeps them from being deleted while their notes are written.
+        is_committed = sql.among(job.id, "committed") & (job.claim == number("fence")) & still_in(SUCCEEDED)
+        committed = select(*columns).where(is_committed).with_for_update().subquery()
+        found = select(done).union_all(select(committed)).cte("found")
+        added.append(attempt_rows.insert_listed(sql, found).cte("noted"))
+    count = select(func.count().label("done_count")).select_from(found).subquery()
     if with_nudges:
-        added = [nudges.insert_for_next_jobs(sql, is_level_known).returning(nudges.nudge.priority).cte("nudged")]
+        nudged = nudges.insert_for_next_jobs(sql, is_level_known).returning(nudges.nudge.priority).cte("nudged")
+        added.append(nudged)
         # A guarded claim yields to a more urgent nudge. It cannot see those that its own statement adds, so they
         # are checked here.
-        conditions = [select(func.min(added[0].c.priority)).scalar_subquery() >= number("level")]
+        conditions = [select(func.min(nudged.c.priority)).scalar_subquery() >= number("level")]
     if with_results:
         added.append(result_rows.insert_listed(sql, select(done.c.id)).cte("returned"))
     taken = claim.take(sql, variant, *conditions).cte("taken")

@@ -7,18 +7,22 @@ from typing import Any
 import msgspec
 from sqlalchemy import (
     ARRAY,
+    JSON,
     BigInteger,
+    Column,
     ColumnElement,
     Engine,
     Insert,
     PoolProxiedConnection,
     Select,
     String,
+    TableValuedAlias,
     Text,
     TextClause,
     any_,
     bindparam,
     cast,
+    column,
     event,
     func,
     literal,
@@ -122,6 +126,10 @@ class Postgres(Dialect):
     def each(self, parameter: str) -> TextClause:
         source = text(f"json_array_elements_text(CAST(CAST(:{parameter} AS TEXT) AS JSON)) AS each_one (value)")
         return source.bindparams(bindparam(parameter, type_=JSON_LIST))
+
+    def records(self, parameter: str, *columns: Column[Any]) -> TableValuedAlias:
+        rows = func.json_to_recordset(cast(cast(bindparam(parameter, type_=JSON_LIST), Text), JSON))
+        return rows.table_valued(*(column(one.name, one.type) for one in columns)).render_derived(with_types=True)
 
     def insert_both(self, first: Insert, second: Callable[[Any], Insert]) -> Any:
         inserted = first.returning(first.table.c.id).cte("inserted")

@@ -12,6 +12,7 @@ from sqlalchemy import (
     Insert,
     Select,
     Table,
+    TableValuedAlias,
     TextClause,
     bindparam,
     func,
@@ -81,6 +82,10 @@ class Syntax:
     def each(self, parameter: str) -> TextClause | None:
         """Returns a FROM item whose column `value` holds a list of texts, or None if the database has none."""
         return None
+
+    def records(self, parameter: str, *columns: Column[Any]) -> TableValuedAlias:
+        """Returns a FROM item with these columns, whose rows are a list of dicts. It needs `combines_updates`."""
+        raise NotImplementedError
 
     def insert_if_absent(self, table: Table) -> Insert:
         return type(self).insert(table).on_conflict_do_nothing()  # type: ignore[no-any-return]
