@@ -8,7 +8,7 @@ import msgspec
 
 from workhorse.model.options import EXCLUSIVE
 from workhorse.model.text import MAX_NAME, MAX_SUMMARY, Secrets, storable
-from workhorse.model.tracebacks import from_the_job_on
+from workhorse.model.tracebacks import summary_and_story
 
 
 class Claim(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -66,8 +66,8 @@ class Failure(msgspec.Struct, frozen=True):
         """The error may quote the job's `secrets`, which are masked. `remark` ends the message."""
         kind = storable(type(error).__name__, MAX_NAME)
         try:
-            summary = traceback.TracebackException(type(error), error, from_the_job_on(error.__traceback__))
-            message, story = f"{kind}: {summary}" if str(summary) else kind, "".join(summary.format())
+            summary, story = summary_and_story(error)
+            message = f"{kind}: {summary}" if summary else kind
         except Exception:  # An exception's own code can raise anything.
             message, story = kind, "".join(traceback.format_tb(error.__traceback__))
         message, story = map((secrets or Secrets()).hide, (message, story))

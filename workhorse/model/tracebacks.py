@@ -4,13 +4,16 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import FunctionType, TracebackType
+from types import CodeType, FunctionType, TracebackType
 from typing import NamedTuple
 
 from workhorse.model.errors import WorkhorseError
 from workhorse.model.text import without_passwords
 
 _NO_INSTRUCTION = -1  # Python then marks no columns in the line.
+_MOST_STACK_TEXTS = 100
+
+_stack_texts: dict[tuple[tuple[str, CodeType, int], ...], str] = {}
 
 
 class FrameOutline(NamedTuple):
@@ -27,6 +30,31 @@ def from_the_job_on(frames: TracebackType | None) -> TracebackType | None:
     while start and start.tb_frame.f_globals.get("__name__", "").startswith("workhorse."):
         start = start.tb_next
     return start
+
+
+def summary_and_story(error: BaseException) -> tuple[str, str]:
+    """Returns the error's own text, and all that Python would print of it, from the job's code on."""
+    frames = from_the_job_on(error.__traceback__)
+    is_alone = not (error.__cause__ or error.__context__ or isinstance(error, BaseExceptionGroup))
+    summary = traceback.TracebackException(type(error), error, None if is_alone else frames)
+    stack = _stack_text(frames) if is_alone and frames else ""
+    return str(summary), stack + "".join(summary.format())
+
+
+def _stack_text(frames: TracebackType) -> str:
+    """Python parses each line in order to mark the columns, so the text is kept for the next job that fails there."""
+    key = tuple((one.tb_frame.f_code.co_filename, one.tb_frame.f_code, one.tb_lasti) for one in _steps(frames))
+    if (text := _stack_texts.get(key)) is None:
+        if len(_stack_texts) >= _MOST_STACK_TEXTS:
+            _stack_texts.clear()
+        text = _stack_texts[key] = "".join(["Traceback (most recent call last):\n", *traceback.format_tb(frames)])
+    return text
+
+
+def _steps(frames: TracebackType | None) -> Iterator[TracebackType]:
+    while frames:
+        yield frames
+        frames = frames.tb_next
 
 
 def places_of(frames: TracebackType | None) -> list[FrameOutline]:
