@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from sqlalchemy import URL, Engine
 
 from workhorse import builtin
-from workhorse.alerts.alerter import Alerter
-from workhorse.alerts.operations import Alerts
 from workhorse.batches.block import BatchBlock, NewBatch
 from workhorse.batches.operations import Batches
 from workhorse.batches.records import Call
@@ -40,11 +38,15 @@ from workhorse.registry import Registry
 from workhorse.schedules.operations import Schedules
 from workhorse.tables import plan, upgrade
 from workhorse.tables.store import Store
-from workhorse.worker.worker import Worker
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession
     from sqlalchemy.orm import Session
+
+    # Most processes only enqueue or look, so these are imported where they are used.
+    from workhorse.alerts.alerter import Alerter
+    from workhorse.alerts.operations import Alerts
+    from workhorse.worker.worker import Worker
 
 NO_DATABASE = (
     "no database is named: give --db URL, set WORKHORSE_DATABASE_URL, or write a workhorse.toml with `workhorse init`"
@@ -119,8 +121,10 @@ class Workhorse(Declaring):
 
     def worker(
         self, *, slot: str | None = None, rewrite_declarations: bool = True, **options: Unpack[WorkerOptions]
-    ) -> Worker:
+    ) -> "Worker":
         """Without `rewrite_declarations`, it adds missing schedules and queue rules but changes none."""
+        from workhorse.worker.worker import Worker
+
         # While the ORM is half imported, SQLAlchemy fails in other threads. So no job may be the first to import it.
         importlib.import_module("sqlalchemy.orm")
         context = self._context(options)
@@ -150,7 +154,9 @@ class Workhorse(Declaring):
         """Tell `on_problem` and `alert_to` what began or ended, as a worker does. False if one of them failed."""
         return self._alerter().send_now()
 
-    def _alerter(self, callbacks: Callbacks | None = None, settings: WorkerSettings | None = None) -> Alerter:
+    def _alerter(self, callbacks: Callbacks | None = None, settings: WorkerSettings | None = None) -> "Alerter":
+        from workhorse.alerts.alerter import Alerter
+
         store, dead_after = self._connect().store, (settings or self.worker_settings).dead_after
         callbacks = callbacks or Callbacks(store, self.registry)
         return Alerter(store, self.registry, callbacks, dead_after, is_sandbox=bool(self._sandbox))
@@ -162,7 +168,9 @@ class Workhorse(Declaring):
         return Jobs(*self._operating(), self.registry.jobs)
 
     @property
-    def alerts(self) -> Alerts:
+    def alerts(self) -> "Alerts":
+        from workhorse.alerts.operations import Alerts
+
         return Alerts(self._alerter())
 
     @property

@@ -86,9 +86,8 @@ def table(medians):
 def main():
     arguments = parse_arguments()
     medians = measure(arguments)
-    print(
-        f"\nMedian of {arguments.runs}; {os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}\n"
-    )
+    machine = f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}"
+    print(f"\nMedian of {arguments.runs}; {machine}\n")
     print(table(medians))
     if arguments.json:
         rows = [{"shape": shape, "system": system, **one._asdict()} for (shape, system), one in medians.items()]

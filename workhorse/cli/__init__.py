@@ -4,11 +4,13 @@ import gc
 import sys
 
 from workhorse import unsupported_system
+from workhorse.host import garbage
 
 
 def main() -> None:
     if reason := unsupported_system():
         sys.exit(f"workhorse: {reason}")
+    garbage.collect_rarely()
     try:
         from workhorse.cli.inner import invoke_inner
 

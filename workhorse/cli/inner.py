@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from workhorse.host import garbage
 from workhorse.model.errors import WorkhorseError
 from workhorse.model.text import printable, without_passwords
 
@@ -88,6 +89,7 @@ def _be_daemon(sources: dict[str, Any], state_dir: Path) -> int:
 def _supervise(run: "Callable[[MainLoop], bool]") -> int:
     from workhorse.supervisor.main_loop import MainLoop
 
+    garbage.set_imports_aside()
     try:
         with MainLoop() as loop:
             loop.was_clean = run(loop)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workhorse.core.attempt.attempt import running
 from workhorse.notifiers.hub import Hub
@@ -10,7 +10,9 @@ from workhorse.results import waiting
 from workhorse.tables.store import Store
 from workhorse.transactions.destinations import Destination, InSession, OwnCommit
 from workhorse.transactions.foreign import ForeignTransactions
-from workhorse.worker.worker import Worker
+
+if TYPE_CHECKING:
+    from workhorse.worker.worker import Worker
 
 
 class Link:
@@ -44,7 +46,7 @@ class Link:
     def session_factory(self, given: Callable[..., Any]) -> Callable[..., Any]:
         return given
 
-    def admit(self, worker: Worker) -> None:
+    def admit(self, worker: "Worker") -> None:
         self.workers.add(worker)
 
     def wait(self, one: waiting.Wait) -> str | None:

@@ -15,10 +15,9 @@ from typing import NoReturn, cast
 import msgspec
 
 from workhorse.app import Workhorse
-from workhorse.core.attempt import leftovers
 from workhorse.core.attempt.attempt import Attempt, running
 from workhorse.db import forks
-from workhorse.host import streams
+from workhorse.host import garbage, streams
 from workhorse.model import homes
 from workhorse.model.errors import Refused, WorkhorseError
 from workhorse.model.text import Secrets, without_passwords
@@ -51,7 +50,7 @@ def main() -> None:
             logging.getLogger(name).setLevel(level)
         context = app._context({})
         context.label = recipe.label
-        leftovers.set_imports_aside()
+        garbage.set_imports_aside()
         server.serve(context, [name for name in recipe.jobs if name in app.registry.jobs])
     except BaseException as error:
         line.say("unfit", without_passwords(_explain(error)))

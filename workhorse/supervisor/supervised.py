@@ -12,10 +12,10 @@ from pathlib import Path
 
 from workhorse.app import Workhorse
 from workhorse.config import Config
-from workhorse.core.attempt import leftovers
 from workhorse.core.attempt.attempt import running
 from workhorse.core.liveness.crash_record import CrashRecord
 from workhorse.db import forks
+from workhorse.host import garbage
 from workhorse.model.errors import Refused, WorkhorseError
 from workhorse.model.text import MAX_SUMMARY, counted, storable, without_passwords
 from workhorse.runners.programs.keeper import Keeper
@@ -50,7 +50,7 @@ class WorkerThread:
 
     def start(self, *, drain: bool) -> None:
         _pin_import_path()
-        leftovers.set_imports_aside()
+        garbage.set_imports_aside()
         threading.Thread(target=self._run, args=(drain,), name="workhorse-worker", daemon=True).start()
 
     def stop(self) -> None:

@@ -72,15 +72,6 @@ def _with_causes(error: BaseException) -> Iterator[BaseException]:
             yield one
 
 
-def set_imports_aside() -> None:
-    """Keeps all that lives now out of later collections, which would spend most of their time on imported modules.
-
-    It is for a process that is only a worker, once it has loaded the application.
-    """
-    gc.collect()
-    gc.freeze()
-
-
 @contextlib.contextmanager
 def no_collection() -> Iterator[None]:
     """Turns garbage collection off, for reading another thread's stack.
