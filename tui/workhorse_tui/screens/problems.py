@@ -33,7 +33,7 @@ LABELS = {
     "SLOW": "slowdown",
     "NOT RUN": "schedule_late schedule_missed schedule_cancelled schedule_silent schedule_ahead expiries",
     "ALERTS": "alert_failing heartbeat_failing",
-    "SETUP": "schedule_damaged schedule_conflict notifier_down no_cleanup",
+    "SETUP": "schedule_damaged schedule_conflict schedule_removed notifier_down no_cleanup",
     "PAUSED": "queue_paused name_paused schedule_paused",
 }
 _LABEL_OF = {kind: label for label, kinds in LABELS.items() for kind in kinds.split()}
