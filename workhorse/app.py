@@ -17,7 +17,7 @@ from workhorse.core.attempt.callbacks import Callbacks
 from workhorse.core.attempt.context import Context
 from workhorse.core.enqueue import NewJob
 from workhorse.declaring import Declaring
-from workhorse.handles import JobHandle, hooked
+from workhorse.handles import JobHandle, as_child, hooked
 from workhorse.history.operations import Types
 from workhorse.model.definitions import JobDefinition
 from workhorse.model.errors import InvalidInput
@@ -28,6 +28,7 @@ from workhorse.model.text import checked_name
 from workhorse.model.times import Duration, optional_seconds
 from workhorse.notifiers import Notifier, notifier_for
 from workhorse.notifiers.hub import Hub
+from workhorse.ops.actions import Actions
 from workhorse.ops.jobs import Jobs
 from workhorse.ops.link import Link
 from workhorse.ops.queues import Queues
@@ -110,11 +111,10 @@ class Workhorse(Declaring):
         session: Any = None,
     ) -> BatchBlock:
         """All that is enqueued in its `with` block is one batch. `then=job.call(...)` runs after the last member."""
-        new = NewBatch.of(then, description, on_failure)
+        new, link = NewBatch.of(then, description, on_failure), self._connect()
         if then:  # One call may serve many batches, and each carries the context in which it was made.
-            options = hooked(self.registry.on_enqueue, NewJob(then.name, then.options), [then.arguments]).options
-            new = new._replace(then=Call(then.name, options, then.arguments))
-        link = self._connect()
+            job = hooked(self.registry.on_enqueue, NewJob(then.name, then.options), [then.arguments])
+            new = new._replace(then=Call(then.name, as_child(job, link.store).options, then.arguments))
         return BatchBlock(new, lambda: link.destination(session))
 
     # --- Running
@@ -166,6 +166,10 @@ class Workhorse(Declaring):
     @property
     def jobs(self) -> Jobs:
         return Jobs(*self._operating(), self.registry.jobs)
+
+    @property
+    def actions(self) -> Actions:
+        return Actions(*self._operating())
 
     @property
     def alerts(self) -> "Alerts":

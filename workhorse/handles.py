@@ -22,6 +22,7 @@ from workhorse.model.times import Duration
 from workhorse.ops.link import Link
 from workhorse.registry import Registry
 from workhorse.results import waiting
+from workhorse.tables.store import Store
 from workhorse.transactions.destinations import Destination
 
 P = ParamSpec("P")
@@ -129,12 +130,10 @@ class Enqueuer(Generic[P]):
         """Returns where the jobs go, and what they are inserted with."""
         new = hooked(self._definition.on_enqueue, self._new.with_public_ids(len(encoded)), encoded)
         destination = self._connect().destination(self._session)
-        if (
-            new.has_key
-            and (job := running.get())
-            and job.holds_key(destination.store, new.name, new.options.unique_key)
-        ):
-            new = new.changed(waits_for=job.id)
+        if job := running.get():
+            new = as_child(new, destination.store)
+            if new.has_key and job.holds_key(destination.store, new.name, new.options.unique_key):
+                new = new.changed(waits_for=job.id)
         around = filling.get()
         if block := around if self._batch is _AROUND else self._batch:
             return block.destination(destination, as_member=True), new
@@ -163,6 +162,12 @@ class Enqueuer(Generic[P]):
         if len(encoded) > 1 and self._new.public_ids:
             raise InvalidInput("a public_id names one job, so it cannot go with enqueue_many")
         return encoded
+
+
+def as_child(new: NewJob, store: Store) -> NewJob:
+    """Makes the running job the new one's parent, unless that goes to another database, where the id means nothing."""
+    job = running.get()
+    return new.changed(parent_id=job.id) if job and job.context.store.sql.identity == store.sql.identity else new
 
 
 def hooked(hooks: Sequence[Callable[..., object]], new: NewJob, encoded: Sequence[str]) -> NewJob:

@@ -31,7 +31,7 @@ OTHER_OPTIONS = {
     **dict.fromkeys(("batch", "batch_id", "member_status", "then", "on_failure"), "fill_a_batch"),
     **dict.fromkeys(("schedule", "occurrence"), "run_a_schedule"),
     **dict.fromkeys(("concurrency", "ordered", "rate", "burst", "max_wait"), "change_a_rule"),
-    "waits_for": "enqueue_from_a_job",
+    **dict.fromkeys(("waits_for", "parent_id"), "enqueue_from_a_job"),
     **dict.fromkeys(("public_id", "is_public"), "enqueue"),  # They change nothing in a job's course.
     # The store sees these only by how an attempt ends.
     **dict.fromkeys(("result", "transaction", "retry_on", "retry_delay", "process"), "work"),
@@ -42,6 +42,8 @@ VERBS = {
     **dict.fromkeys(("jobs.reset", "jobs.fail", "jobs.cancel", "jobs.delete"), "act_on_a_job"),
     "jobs.rerun": "rerun",
     "jobs.apply": "act_on_many",
+    "jobs.move": "move",
+    "actions.undo": "undo",
     "batches.cancel": "cancel_a_batch",
     **dict.fromkeys(("queues.pause", "queues.resume", "types.pause", "types.resume"), "pause_or_resume"),
     **dict.fromkeys(("schedules.pause", "schedules.resume"), "pause_or_resume"),
@@ -50,7 +52,7 @@ VERBS = {
     "schedules.forget": "forget_a_schedule",
 }
 ONLY_READ = {"get", "list", "count", "count_affected", "detail", "stack", "results", "busiest", "slowest", "paused"}
-ONLY_READ |= {"preview_resume", "past_runs"}
+ONLY_READ |= {"preview", "preview_undo", "search", "preview_resume", "past_runs"}
 
 ENDINGS = [
     *[Ending("failed")] * 3,

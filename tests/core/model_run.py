@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import json
 import random
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import get_args
 
 import msgspec
@@ -32,6 +32,7 @@ from workhorse.model.options import CARRIED, JobOptions
 from workhorse.model.queues import QueueRule, Served
 from workhorse.model.states import LATER, READY, state_of
 from workhorse.model.times import MINUTE, SECOND, from_micros
+from workhorse.ops.actions import Actions
 from workhorse.ops.jobs import Verb
 from workhorse.schedules import declaration as schedules
 from workhorse.schedules import runs, schedule_rows
@@ -45,7 +46,7 @@ PUT_BACK = ("retrying", "snoozed")
 MOMENTS, DURATIONS = ("perform_at", "expires_at"), ("delay", "expires_after", "timeout", "max_lateness")
 # These tables outlive all jobs. Every other must be empty once the last job is deleted.
 FIXED_TABLES = (schema.meta, schema.queue_locks)
-LASTING_TABLES = (*FIXED_TABLES, schema.queue_rules, schema.actions, schema.past_runs)
+LASTING_TABLES = (*FIXED_TABLES, schema.queue_rules, schema.actions, schema.undo_notes, schema.past_runs)
 
 clock = Table("clock", MetaData(), Column("moment", BigInteger), Column("id", BigInteger, primary_key=True, default=1))
 
@@ -93,6 +94,9 @@ class Run:
         self.changes = itertools.count(1)
         self.declared = {}  # The options of each schedule's runs.
         self.occurrences = set()
+        self.actions = Actions(store, self.announce)
+        self.stamps = {}  # Stands for the action that has made each pause and override.
+        self.undoings = {}  # For each entry of the log that may be undone, what that does to the model.
 
     def play(self, length):
         try:
@@ -202,6 +206,7 @@ class Run:
         drawn = draw.options(self.dice, without=["debounce_key"] * joins, **own_key)
         hands_over = own_key and name == parent.name
         new = NewJob(name, JobOptions().updated(self.given(drawn))).changed(waits_for=parent.id if hands_over else None)
+        new = new.changed(parent_id=parent.id)
         new = new.changed(batch_id=parent.batch.id, member_status=schema.MEMBER_OPEN) if joins else new
         arguments, place = [json.dumps({"change": change})], {"batch": parent.batch, "is_member": True} if joins else {}
         if self.chance(0.5):  # It goes on running, as one with `transaction=False` does.
@@ -508,10 +513,14 @@ class Run:
 
     def act(self, verb, job, force=False):
         how = {"force": True} if force else {}
-        is_allowed = getattr(self.model, verb)(job, **how)
+        was, is_allowed = replace(job), getattr(self.model, verb)(job, **how)
+        if verb == "cancel":
+            self.move_clock(1)  # A job's cancels are told apart by their times.
         self.tell(verb, job.id, how, is_allowed)
         with contextlib.nullcontext() if is_allowed else pytest.raises(Refused):
             getattr(self.app.jobs, verb)(job.id, **how)
+            if verb == "cancel":
+                self.note_cancel([(job, was)])
         self.learn_ended_batches(must_end=[job.batch] * is_allowed)
         self.announce()
 
@@ -547,6 +556,7 @@ class Run:
         if verb == "reset":  # A run that holds its queue gives way to a later one that is reset with it.
             for job in chosen:
                 job.has_only_slot &= bool(model.open_runs(job.schedule))
+        before = {job: replace(job) for job in chosen}
         changed = [job for job in chosen if getattr(model, verb)(job, **how)]
         self.tell(verb, state, narrower, how, "changes", [job.id for job in changed])
         where = JobFilter(states=(state,), created_before=from_micros(model.now), **narrower)
@@ -556,9 +566,84 @@ class Run:
         if is_clean_up:
             assert sum(deleting.delete_jobs(self.store, where)) == len(changed)
         else:
+            assert self.app.jobs.preview(verb, where, **how).total >= len(changed)
             assert self.app.jobs.apply(verb, where, **how).changed == len(changed)
+            if verb == "cancel" and changed:
+                self.note_cancel([(job, before[job]) for job in changed])
         self.learn_ended_batches(must_end=[job.batch for job in changed])
         self.announce()
+
+    @step(4)
+    def move(self):
+        """One job, or all of a name or a queue."""
+        model = self.model
+        if not (waiting := [job for job in model.jobs.values() if job.state == "waiting"]):
+            return
+        example = self.dice.choice(waiting)
+        places = {"name": NAMES, "queue": [*QUEUES, None], "priority": [-1, 0, 1]}
+        place = {one: self.dice.choice(places[one]) for one in self.dice.sample(list(places), self.dice.randint(1, 2))}
+        narrower = self.dice.choice([{"id": example.id}, {"name": example.name}, {"queue": example.queue or "-"}])
+        chosen = [job for job in waiting if all((getattr(job, one) or "-") == narrower[one] for one in narrower)]
+        keys = [(job.unique_key, job.debounce_key) for job in chosen if job.unique_key or job.debounce_key]
+        if "name" in place and len(keys) > len(set(keys)):  # Which of two twins gets the new name's key is left open.
+            narrower, chosen = {"id": example.id}, [example]
+        before = {job: {one: getattr(job, one) for one in places} for job in chosen}
+        moved = [job for job in chosen if model.move(job, place)]
+        self.tell(narrower, place, "moves", [job.id for job in moved])
+        given = {one: "-" if value is None else value for one, value in place.items()}
+        assert self.app.jobs.move(JobFilter().narrowed(narrower), **given).changed == len(moved)
+
+        def move_back():
+            there = [job for job in moved if job.id in model.jobs and vars(job) | before[job] | place == vars(job)]
+            return sum(model.move(job, before[job]) for job in there)
+
+        if moved:
+            self.note_undoing(move_back)
+        self.announce()
+
+    def note_undoing(self, undo):
+        self.undoings[self.app.reports.actions(limit=1)[0].id] = undo
+
+    def note_cancel(self, pairs):
+        """Each pair is a job, and a copy of it from before the cancel."""
+        cancels = {job: job.cancel for job, _ in pairs}
+        keys = [(job.name, job.unique_key, job.debounce_key) for job, _ in pairs if job.unique_key or job.debounce_key]
+        runs = [job.schedule for job, _ in pairs if job.schedule]
+        if len(keys) == len(set(keys)) and len(runs) == len(set(runs)):  # Which of two twins comes back is left open.
+            self.note_undoing(lambda: sum(self.model.restore(job, was, cancels[job]) for job, was in pairs))
+
+    def note_setting(self, settings, name, before):
+        """`settings` are the model's pauses or overrides, in which the value of this name has just been replaced."""
+        after, stamp = settings.get(name), self.stamps.get((id(settings), name))
+        self.stamps[id(settings), name] = own_stamp = object()
+
+        def put_back():
+            is_over = isinstance(before, int) and before <= self.model.now  # That was the pause of a snooze.
+            was = None if is_over else before
+            is_unchanged = settings.get(name) == after and (not after or self.stamps[id(settings), name] is own_stamp)
+            if not is_unchanged or not (was or after) or (name in SCHEDULES and name not in self.declared):
+                return None
+            settings.pop(name, None), settings.update({name: was} if was else {})
+            self.stamps[id(settings), name] = stamp
+            if settings is self.model.overrides:
+                self.model.buckets.pop(name, None)
+            return 0
+
+        self.note_undoing(put_back)
+
+    @step(6)
+    def undo(self):
+        """Mostly one of the latest actions, since older ones have little left to undo."""
+        if not self.undoings:
+            return
+        id = self.dice.choice(list(self.undoings)[-self.dice.choice([1, 3, 20]) :])
+        changed = self.undoings.pop(id)()
+        self.tell("action", id, "->", changed)
+        with pytest.raises(Refused) if changed is None else contextlib.nullcontext():
+            assert not changed or self.actions.preview_undo(id).total >= changed
+            assert self.actions.undo(id).changed == changed
+        self.has_time_passed = True  # A job that was not due when it was cancelled may be so now.
+        self.trade(self.workers[0], [], 0, is_quick=False)
 
     @step(1.5)
     def clean_up(self):
@@ -572,6 +657,8 @@ class Run:
     def set_paused(self, name, is_paused):
         self.tell(name, "paused" if is_paused else "resumed")
         operations = self.app.queues if name in QUEUES else self.app.types if name in NAMES else self.app.schedules
+        before = self.model.paused.get(name)
+        self.move_clock(1)  # Two pauses are told apart by their times.
         if is_paused:  # No notification is sent: a pause must hold without one.
             operations.pause(name)
             self.model.pause(name)
@@ -579,16 +666,21 @@ class Run:
             operations.resume(name)
             del self.model.paused[name]
             self.announce()
+        if name not in SCHEDULES:
+            self.note_setting(self.model.paused, name, before)
 
     @step(1.5)
     def override_or_unset(self, queue=None):
         queue, limits = queue or self.dice.choice(QUEUES), draw.limits(self.dice)
-        if self.model.overrides.pop(queue, None):
+        self.move_clock(1)
+        if before := self.model.overrides.pop(queue, None):
             self.model.buckets.pop(queue, None)
             self.app.queues.unset(queue)
         else:
             with contextlib.nullcontext() if self.model.override(queue, limits) else pytest.raises(Refused):
                 self.app.queues.set(queue, **limits)
+        if before or queue in self.model.overrides:
+            self.note_setting(self.model.overrides, queue, before)
         self.tell(queue, self.model.overrides.get(queue))
         self.announce()
 

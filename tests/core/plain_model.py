@@ -28,6 +28,7 @@ class Job:
     occurrence: int | None = None
     batch: "Batch | None" = None
     is_member: bool = False  # If it has a batch and is not, it is `then`, or a rerun has taken its place.
+    parent_id: int | None = None
     # What has become of it
     waits_for: "Job | None" = None
     handed_by: "Job | None" = None  # The one whose unique key it has taken over.
@@ -40,6 +41,7 @@ class Job:
     has_held_queue: bool = False
     has_only_slot: bool = False  # Its queue ran one job at a time when it got its turn.
     result: int | None = None
+    cancel: object = None  # Stands for its latest cancel.
 
     def must_start_before(self, other):
         is_same_lane = self.queue == other.queue and (self.queue is not None or self.name == other.name)
@@ -166,7 +168,7 @@ class Model:
 
     def enqueue(self, id, name, change, options, *, by=None, **more):
         """Returns the job that will do the work. `by` is the running job that enqueues it."""
-        new = self.new_job(name, change, options, **more)
+        new = self.new_job(name, change, options, parent_id=by and by.id, **more)
         if twin := self._line_up(new, by):
             self._stand_in(twin, new, None if "expires_at" in options else options.get("expires_after"))
             return twin
@@ -286,6 +288,7 @@ class Model:
     def _end(self, job, state):
         job.state, job.holds_queue = state, state == "failed" and self.rule(job.queue).ordered
         job.has_held_queue |= job.holds_queue
+        job.cancel = object()
 
     # An operator's actions. Each returns False if it must be refused.
 
@@ -356,4 +359,44 @@ class Model:
             self.key_takers[job.name, job.unique_key] = job.handed_by if self.is_unfinished(job.handed_by) else None
         self.spent_at[job.queue] = self.now  # It may have been cleared to start, and nothing tells that it did not.
         del self.jobs[job.id]
+        return True
+
+    def move(self, job, place):
+        """`place` has some of name, queue and priority."""
+        moved = replace(job, **place)
+        if job.state != "waiting" or vars(moved) == vars(job):
+            return False
+        if moved.name != job.name:
+            has_key = job.unique_key or job.debounce_key
+            if has_key and self.is_unfinished(job.waits_for):
+                return False
+            if self.key_holder(moved) or self.twins(moved.name, job.debounce_key):
+                return False
+            if self.key_takers.get((job.name, job.unique_key)) is job:
+                del self.key_takers[job.name, job.unique_key]
+        job.holds_queue &= moved.queue == job.queue
+        self.spent_at[job.queue] = self.now
+        is_renamed = moved.name != job.name
+        vars(job).update(place)
+        if is_renamed:
+            self.add(job, job.id)
+        return True
+
+    def restore(self, job, was, cancel):
+        """Undoes a cancel. `was` is a copy of the job from before it."""
+        if job.id not in self.jobs or (job.state, job.cancel, job.rerun_as) != ("cancelled", cancel, was.rerun_as):
+            return False
+        if was.state == "started" or (job.batch and job.batch.is_cancelled):
+            return False
+        if was.state == "waiting":
+            twins = [self.key_holder(job), *self.twins(job.name, job.debounce_key)[-1:]]
+            if any(twin not in (None, job.waits_for) for twin in twins):
+                return False
+            if job.schedule in self.alone and self.open_runs(job.schedule):
+                return False
+            self.add(job, job.id)
+        fellows = [other for other in self.jobs.values() if other.queue == job.queue]
+        has_gone_on = any(other.state == "started" or other.holds_queue for other in fellows)
+        job.holds_queue = was.holds_queue and self.rule(job.queue).ordered and not has_gone_on
+        job.state = was.state
         return True

@@ -25,6 +25,7 @@ from workhorse.history.operations import Types
 from workhorse.model import retries
 from workhorse.model.options import DefinitionOptions, EnqueueOptions, JobOptions
 from workhorse.model.queues import Limits, QueueRule
+from workhorse.ops.actions import Actions
 from workhorse.ops.jobs import Jobs, Verb
 from workhorse.ops.queues import Queues
 from workhorse.schedules.operations import Schedules
@@ -49,7 +50,7 @@ def test_the_model_knows_every_option():
 
 
 def test_the_model_knows_every_verb():
-    methods = {(kind, name) for kind in (Jobs, Batches, Queues, Types, Schedules) for name in dir(kind)}
+    methods = {(kind, name) for kind in (Jobs, Batches, Queues, Types, Schedules, Actions) for name in dir(kind)}
     verbs = {(kind, name) for kind, name in methods if name[0] != "_" and name not in model_draws.ONLY_READ}
     assert {f"{kind.__name__.lower()}.{name}" for kind, name in verbs} == set(model_draws.VERBS)
     assert set(model_draws.VERBS.values()) <= set(STEPS) and set(get_args(Verb)) <= set(dir(Model))

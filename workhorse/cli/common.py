@@ -80,6 +80,7 @@ _TOOK = "Ran for longer or shorter than this: '>1s', '<2m'. May be repeated."
 _WORKER = "Last run by this host or host:pid, or held by the worker with this id."
 _BATCH = "Members of this batch. held: the failed members that hold a batch; not-held: all other jobs."
 _ARGUMENT = "With this argument, as it is printed: 'tenant=\"globex\"'. May be repeated."
+_ABOUT = "With this id, or with this whole word or number in an argument, such as an order's number."
 
 
 def filter_options(
@@ -96,6 +97,9 @@ def filter_options(
     batch: Annotated[str | None, Option(metavar="ID", help=_BATCH)] = None,
     argument: Annotated[list[str] | None, Option("--argument", "--arg", metavar="NAME=VALUE", help=_ARGUMENT)] = None,
     search: Annotated[str | None, Option(metavar="WORDS", help="With all these words in their texts.")] = None,
+    about: Annotated[str | None, Option(metavar="VALUE", help=_ABOUT)] = None,
+    parent: Annotated[str | None, Option(metavar="ID", help="Enqueued by this job.")] = None,
+    id: Annotated[str | None, Option("--id", metavar="IDS", help="With one of these ids, such as 12,13.")] = None,
 ) -> None: ...
 
 

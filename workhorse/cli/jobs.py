@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
@@ -26,12 +27,12 @@ from workhorse.model.times import brief
 if TYPE_CHECKING:
     from workhorse.app import Workhorse
     from workhorse.model.filters import JobFilter
-    from workhorse.model.records import AttemptRecord, Job, JobDetail, WorkerInfo
-    from workhorse.ops.jobs import Verb
+    from workhorse.model.records import AttemptRecord, Children, Job, JobDetail, WorkerInfo
+    from workhorse.ops.jobs import BulkResult, Verb
     from workhorse.stacks.records import Stack
 
 commands = Commands(
-    "List, inspect, reset, rerun, cancel and delete jobs.", "jobs list --state failed", "jobs reset 8812"
+    "List, inspect, reset, rerun, move, cancel and delete jobs.", "jobs list --state failed", "jobs reset 8812"
 )
 
 # An id is an int or a str, and typer takes no union of those.
@@ -60,7 +61,10 @@ def list_jobs(
     from workhorse.model.words import job_word
 
     app = operator_app(ctx)
-    found = app.jobs.list(job_filter(**filters), limit=limit + 1, after=None if after is None else app.jobs.get(after))
+    where, last = job_filter(**filters), None if after is None else app.jobs.get(after)
+    # With a state, the listing keeps that state's order.
+    is_search = where.is_search and not where.states
+    found = _search(app, where, limit + 1, last) if is_search else app.jobs.list(where, limit=limit + 1, after=last)
     now = app.reports.now()
     workers: dict[int | None, WorkerInfo] = {worker.id: worker for worker in app.workers.list(limit=None)}
 
@@ -83,6 +87,22 @@ def list_jobs(
     )
 
 
+def _search(app: "Workhorse", where: "JobFilter", limit: int, after: "Job | None") -> list["Job"]:
+    """Ctrl-C ends the search, and what it has found is still listed."""
+    found: list[Job] = []
+    done = 0.0
+    try:
+        with output.search_bar() as show:
+            for step in app.jobs.search(where, after=after):
+                found, done = found + step.found, step.done
+                show(done, f"{len(found):,} found" + (f", last #{found[-1].id} {found[-1].name}" if found else ""))
+                if len(found) >= limit:
+                    break
+    except KeyboardInterrupt:
+        output.warn(f"stopped after the newest {done:.0%} of the jobs")
+    return found
+
+
 @commands.add("count", "jobs count --state due --queue mail")
 @also_takes(filter_options)
 def count(ctx: Context, **filters: Any) -> None:
@@ -99,7 +119,8 @@ def show(ctx: Context, id: Id, limit: Limit = 50, as_json: AsJson = False, revea
     detail = replace(found, attempts=found.attempts[1:]) if len(found.attempts) > limit else found
     if as_json:
         record = output.job_as_json(detail.job, reveal=reveal)
-        output.show_json(record | {"explanation": detail.explanation, "attempts": detail.attempts})
+        states = detail.children.states if detail.children else {}
+        output.show_json(record | {"explanation": detail.explanation, "attempts": detail.attempts, "children": states})
     else:
         _show_job(detail, reveal)
     output.warn_if_cut(found.attempts, limit, "attempts")
@@ -156,6 +177,47 @@ def reset(
     return _change(ctx, "reset", job_filter(**filters), force)
 
 
+@commands.add(
+    "move",
+    """jobs move --queue mail --arg 'tenant="globex"' --to-queue mail-globex""",
+    "jobs move --name shop.old_name --to-name shop.new_name",
+)
+@also_takes(filter_options)
+def move(
+    ctx: Context,
+    ids: Ids = None,
+    to_queue: Annotated[str | None, Option(metavar="NAME", help="Another queue; - for none.")] = None,
+    to_priority: Annotated[int | None, Option(metavar="N", help="Another priority; lower runs first.")] = None,
+    to_name: Annotated[str | None, Option(metavar="JOB", help="Another name, as after a job was renamed.")] = None,
+    everything: Everything = False,
+    yes: Yes = False,
+    **filters: Any,
+) -> int:
+    """Give waiting jobs another queue, priority or name."""
+    from msgspec.structs import asdict, replace
+
+    from workhorse.ops.jobs import Move
+
+    where, to = job_filter(**filters), Move(queue=to_queue, priority=to_priority, name=to_name)
+    _refuse_unclear_choice(ctx, "move", where)
+    app = operator_app(ctx)
+    where = replace(
+        where.narrowed({"id": [app.jobs.get(id).id for id in ids]} if ids else {}), created_before=app.reports.now()
+    )
+    preview = app.jobs.preview(to, where)
+    if ids and preview.total < len(where.ids):
+        raise Refused("only waiting jobs can be moved, and not all of these are; nothing was changed")
+    if not preview.total:
+        output.say("no waiting jobs match")
+        return 0
+    if not (yes or ids):
+        output.show_preview(preview)
+        output.confirm(f"Move {counted(preview.total, 'job')} ({str(where) or 'all'}) to {to} in {app.database_name}?")
+    with output.progress_bar("move", int(preview.total)) as advance:
+        result = app.jobs.move(where, **asdict(to), progress=advance)
+    return _report(result, "moved", can_be_undone=True)
+
+
 def _add_change(verb: "Verb", help: str, *examples: str) -> None:
     @commands.add(verb, *examples, help=help)
     @also_takes(filter_options)
@@ -177,14 +239,18 @@ _add_change(
 )
 
 
-def _change(ctx: Context, verb: "Verb", where: "JobFilter", force: bool = False) -> int:
+def _refuse_unclear_choice(ctx: Context, verb: str, where: "JobFilter") -> None:
     ids, everything = ctx.params["ids"], ctx.params["everything"]
     if ids and (str(where) or everything):
         raise InvalidInput("give ids or a filter, not both")
     if not (ids or str(where) or everything):
         raise InvalidInput(f"say which jobs to {verb}: give ids, a filter such as --state or --queue, or --all")
+
+
+def _change(ctx: Context, verb: "Verb", where: "JobFilter", force: bool = False) -> int:
+    _refuse_unclear_choice(ctx, verb, where)
     app = operator_app(ctx)
-    if ids:
+    if ids := ctx.params["ids"]:
         return max([_change_one(app, verb, id, force) for id in dict.fromkeys(ids)])
     return _change_all(app, verb, where, force, ask=not ctx.params["yes"])
 
@@ -204,15 +270,22 @@ def _change_all(app: "Workhorse", verb: "Verb", where: "JobFilter", force: bool,
 
     # Jobs that are enqueued while the operator reads the question are left alone.
     where = replace(where, created_before=app.reports.now())
-    total = int(app.jobs.count_affected(verb, where, force=force))
-    if not total:
+    preview = app.jobs.preview(verb, where, force=force)
+    if not (total := int(preview.total)):
         output.say(f"no jobs match that can be {_DONE[verb]}")
         return 0
     if ask:
+        output.show_preview(preview)
         output.confirm(f"{verb.capitalize()} {counted(total, 'job')} ({str(where) or 'all'}) in {app.database_name}?")
     with output.progress_bar(verb, total) as advance:
         result = app.jobs.apply(verb, where, force=force, progress=advance)
-    output.say(f"{counted(result.changed, 'job')} {_DONE[verb]}")
+    return _report(result, _DONE[verb], can_be_undone=verb == "cancel")
+
+
+def _report(result: "BulkResult", done: str, *, can_be_undone: bool) -> int:
+    output.say(f"{counted(result.changed, 'job')} {done}")
+    if can_be_undone and result.action_id and sys.stderr.isatty():
+        output.warn(f"`workhorse actions undo {result.action_id}` takes this back")
     if result.skipped:
         output.warn(f"{counted(result.skipped, 'job')} refused, first {result.first_refusal}")
     return int(result.skipped > 0)
@@ -243,6 +316,8 @@ def _show_job(detail: "JobDetail", reveal: bool) -> None:
             "follows": job.waits_for and f"job {job.waits_for}",
             "batch": job.batch_id,
             "schedule": job.schedule and f"{job.schedule}, for {output.stamp(job.occurrence)}",
+            "enqueued by": job.parent_id and f"job {job.parent_id}",
+            "enqueued": detail.children and _children(job, detail.children),
             "rerun of": job.rerun_of and f"job {job.rerun_of}",
             "rerun as": job.rerun_as and f"job {job.rerun_as}",
             "created": output.stamp(job.created_at),
@@ -258,6 +333,12 @@ def _show_job(detail: "JobDetail", reveal: bool) -> None:
     for attempt in detail.attempts:
         print()
         _show_attempt(attempt)
+
+
+def _children(parent: "Job", children: "Children") -> str:
+    lines = [str(children), *(f"job {one.id} {one.name}: {one.state}" for one in children.first)]
+    more = [f"`workhorse jobs list --parent {parent.id}` lists them all"] * (children.total > len(children.first))
+    return "\n".join(lines + more)
 
 
 def _show_attempt(attempt: "AttemptRecord") -> None:

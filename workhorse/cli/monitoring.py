@@ -1,4 +1,4 @@
-"""`workhorse check`, `metrics` and `actions`."""
+"""`workhorse check` and `metrics`."""
 
 from collections import Counter
 from pathlib import Path
@@ -78,20 +78,3 @@ def metrics(
         print(scrape.as_text(), end="")
     if scrape.error:
         raise scrape.error
-
-
-@commands.add("actions", "actions --limit 20", "actions --before 512 --json")
-def actions(
-    ctx: Context,
-    before: Annotated[int | None, Option(min=0, max=2**63 - 1, metavar="ID", help="Only older entries.")] = None,
-    limit: Limit = 100,
-    as_json: AsJson = False,
-) -> None:
-    """List the action log: who did what, and when."""
-    output.show_listing(
-        operator_app(ctx).reports.actions(limit=limit + 1, before_id=before),
-        ctx,
-        "UTC WHO ACTION TARGET DETAIL",
-        lambda entry: (f"{entry.at:%Y-%m-%d %H:%M:%S}", entry.actor, entry.action, entry.target, entry.detail),
-        empty="the action log is empty",
-    )

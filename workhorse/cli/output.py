@@ -6,13 +6,16 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from typer import Context
 
 from workhorse.model.errors import Refused
 from workhorse.model.text import masked, printable, without_url_passwords
 from workhorse.model.times import brief
+
+if TYPE_CHECKING:
+    from workhorse.model.records import Preview
 
 T = TypeVar("T")
 Row = Callable[[T], Sequence[object]]
@@ -51,6 +54,13 @@ def confirm(question: str) -> None:
         print()
     if answer.strip().lower() not in ("y", "yes"):
         raise Refused("nothing was changed" + ("" if answer else ": give --yes to go on without the question"))
+
+
+def show_preview(preview: "Preview") -> None:
+    """Prints what a question is about."""
+    for line in (preview.by_name(most=10), *preview.consequences):
+        if line:
+            say(line)
 
 
 def show_json(value: Any) -> None:
@@ -134,6 +144,18 @@ def show_fields(fields: Iterable[tuple[str, object]]) -> None:
     for label, value in fields:
         if value not in (None, ""):
             print(f"{label:<12} " + harmless(value, multiline=True).rstrip().replace("\n", "\n" + " " * 13))
+
+
+@contextlib.contextmanager
+def search_bar() -> Iterator[Callable[[float, str], None]]:
+    """Yields a function that takes the share done, and a remark. It draws only on a terminal."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    columns = ("searching", BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}", markup=False))
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda done, remark: bar.update(task, completed=done, description=harmless(remark))
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from workhorse.cli import (
+    actions,
     alerts,
     batches,
     crontabs,
@@ -45,6 +46,7 @@ cli.add_typer(batches.commands, name="batches")
 cli.add_typer(schedules.commands, name="schedules")
 cli.add_typer(types.commands, name="types")
 cli.add_typer(workers.commands, name="workers")
+cli.add_typer(actions.commands, name="actions")
 cli.add_typer(alerts.commands, name="alerts")
 cli.add_typer(setup.db, name="db")
 cli.add_typer(daemon.commands)

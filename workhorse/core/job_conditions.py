@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, func, or_, select
+from sqlalchemy import ColumnElement, case, func, or_, select
 
 from workhorse.core.expressions import as_stored, job, still_in
 from workhorse.db.dialects.base import Dialect
@@ -20,6 +20,7 @@ from workhorse.model.options import NO_QUEUE
 from workhorse.model.states import FINISHED, STARTED
 from workhorse.model.text import masked
 from workhorse.model.times import SECOND, to_micros
+from workhorse.model.values import as_id
 from workhorse.tables.schema import MEMBER_FAILED, RUNNING, batches, const
 
 LARGEST_ID = 2**63 - 1
@@ -34,6 +35,10 @@ def of(sql: Dialect, where: JobFilter) -> Conditions:
     yield from _durations(sql, where)
     yield from _texts(where)
     yield from _batches(where)
+    if where.parent is not None:
+        yield job.parent_id == where.parent
+    if where.ids:
+        yield job.id.in_(where.ids)
     if where.created_before is not None:
         yield job.created_at <= to_micros(where.created_before)
 
@@ -104,27 +109,57 @@ def _texts(where: JobFilter) -> Conditions:
         # letters and digits will do, since JSON may spell a fraction or another character in another way.
         for word in re.findall(r'(?:^|[="])(\w+)(?=[="]|$)', argument, re.A)[:2]:
             yield job.arguments.icontains(word, autoescape=True)
+    if where.about and (words := re.findall(r"[A-Za-z0-9]+", where.about)):
+        yield job.arguments.icontains(max(words, key=len)) | _is_meant(where)
+
+
+def _is_meant(where: JobFilter) -> ColumnElement[bool]:
+    is_public_id, id = job.public_id == where.about, id_meant(where)
+    return is_public_id if id is None else is_public_id | (job.id == id)
+
+
+def id_meant(where: JobFilter) -> int | None:
+    """Returns the id that `about` may stand for."""
+    id = as_id(where.about) if where.about else None
+    return id if id is not None and id <= LARGEST_ID else None
 
 
 def needs_sifting(where: JobFilter) -> bool:
-    return where.message is not None or bool(where.arguments)
+    return where.message is not None or bool(where.arguments or where.about)
 
 
 def sifted_columns(where: JobFilter) -> list[ColumnElement[Any]]:
     """Returns what `passes` needs of a row."""
     errors = [job.error_type.label("sifted_type"), job.error.label("sifted_error")] if where.message else []
-    return [*errors, *([as_stored(job.arguments).label("sifted_arguments")] if where.arguments else [])]
+    arguments = [as_stored(job.arguments).label("sifted_arguments")] if where.arguments or where.about else []
+    meant = [case((_is_meant(where), const(1)), else_=const(0)).label("is_meant")] if where.about else []
+    return [*errors, *arguments, *meant]
 
 
 def passes(where: JobFilter, row: Any) -> bool:
     if where.message and not messages.matches(where.message, row.sifted_type, row.sifted_error):
         return False
-    return not where.arguments or _printed(row.sifted_arguments).issuperset(where.arguments)
+    if not (where.arguments or where.about):
+        return True
+    arguments = _as_shown(row.sifted_arguments)
+    if where.about and not row.is_meant and not _mentions(arguments, where.about):
+        return False
+    return not where.arguments or {printed(*one) for one in arguments.items()}.issuperset(where.arguments)
 
 
-def _printed(stored: str | bytes) -> set[str]:
-    """Returns the arguments as they are shown, so that a filter cannot be used to guess a masked one."""
+def _as_shown(stored: str | bytes) -> dict[str, Any]:
+    """Returns the arguments with their secrets masked, so that a filter cannot be used to guess one."""
     try:
-        return {printed(name, value) for name, value in masked(msgspec.json.decode(stored, type=dict)).items()}
+        return dict(masked(msgspec.json.decode(stored, type=dict)))
     except (msgspec.MsgspecError, TypeError, ValueError, RecursionError):
-        return set()
+        return {}
+
+
+def _mentions(value: Any, wanted: str) -> bool:
+    """4711 is in "ORD-4711" and in [4711], but not in 47110 or 0.4711."""
+    if isinstance(value, dict | list):
+        return any(_mentions(one, wanted) for one in (value.values() if isinstance(value, dict) else value))
+    wanted = wanted.removeprefix("#") or wanted
+    if isinstance(value, str):
+        return re.search(rf"(?<![^\W_]){re.escape(wanted)}(?![^\W_])", value, re.I) is not None
+    return str(value) == wanted

@@ -3,13 +3,14 @@
 A listing goes on from its last row, and a count stops at a cap, so the cost of neither grows with the table.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import datetime
 from itertools import islice
 from typing import Any, TypeAlias
 
 import msgspec
-from sqlalchemy import Column, Select, bindparam, func, select
+from sqlalchemy import Column, Label, Select, bindparam, func, select
 
 from workhorse.core import job_conditions
 from workhorse.core.expressions import as_stored, indexed_phase, job, predecessor, still_in
@@ -19,7 +20,7 @@ from workhorse.db.dialects.base import Dialect
 from workhorse.model import meta, public_ids
 from workhorse.model.filters import JobFilter
 from workhorse.model.options import NO_QUEUE
-from workhorse.model.records import AttemptRecord, Count, Job
+from workhorse.model.records import AttemptRecord, Children, Count, Job
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, FINISHED, HELD, LATER, SUCCEEDED, WAITING, state_of
 from workhorse.model.times import SECOND, to_micros
 from workhorse.tables.rows import instant, to_record
@@ -31,6 +32,7 @@ from workhorse.tables.schema import (
     RUN_OPEN,
     attempts,
     by_member,
+    by_parent,
     by_phase,
     by_public_id,
     by_queue,
@@ -40,6 +42,8 @@ from workhorse.tables.schema import (
 )
 
 ALL_PHASES = (*HELD, *WAITING, *FINISHED)
+_WORST_FIRST = (FAILED, EXPIRED, *HELD, *WAITING, CANCELLED, SUCCEEDED)
+_CHILDREN_COUNTED, _CHILDREN_SHOWN = 10_000, 8
 _SIFTED_AT_ONCE = 2_000
 _ARGUMENTS_IN_A_LISTING = 2_000  # Characters
 # The status by which the index of batch members finds those in each phase. Few jobs are held at any time, so those are
@@ -141,7 +145,14 @@ def _is_by_member(where: JobFilter, phase: str) -> bool:
     return where.batch is not None and phase in _MEMBER_STATUS
 
 
+def _is_by_id(where: JobFilter) -> bool:
+    """Given jobs, and the children of one, are read in the order of their ids."""
+    return bool(where.ids or where.parent)
+
+
 def _order_column(where: JobFilter, phase: str) -> Column[int]:
+    if _is_by_id(where):
+        return job.id
     if _is_by_member(where, phase):  # This leaves the members in the order of their ids, as their index has them.
         return job.batch_id
     return job.priority if _has_one_queue(where) else job.sort_key
@@ -162,12 +173,18 @@ def in_phase(sql: Dialect, query: AnySelect, where: JobFilter, phase: str) -> "A
         conditions += job_conditions.in_time(sql, where, job.sort_key)  # This bounds the stretch of the index.
     if where.worker_id is not None:
         conditions.append(job.sort_key == where.worker_id)
+    if _is_by_id(where):
+        return _of_a_parent(sql, query, where).where(still_in(phase), *conditions)
     if _is_by_member(where, phase):
         is_member = job.member_status == const(_MEMBER_STATUS[phase])
         return sql.using(query, by_member).where(is_member, still_in(phase), *conditions)
     if _is_open_run(where, phase):
         return sql.using(query, by_run).where(job.run_status == const(RUN_OPEN), still_in(phase), *conditions)
     return sql.using(query, by_queue if _has_one_queue(where) else by_phase).where(indexed_phase(phase), *conditions)
+
+
+def _of_a_parent(sql: Dialect, query: AnySelect, where: JobFilter) -> AnySelect:
+    return sql.using(query, by_parent) if where.parent and not where.ids else query
 
 
 def _sifted(where: JobFilter, read: Callable[[Any, int], Sequence[Any]], limit: int) -> Iterator[Any]:
@@ -184,7 +201,8 @@ def _sifted(where: JobFilter, read: Callable[[Any, int], Sequence[Any]], limit: 
 
 
 def _newest(conn: Connection, where: JobFilter, before: int | None, limit: int) -> Iterator[Any]:
-    query = select_jobs().add_columns(*job_conditions.sifted_columns(where)).where(*job_conditions.of(conn.sql, where))
+    columns = select_jobs().add_columns(*job_conditions.sifted_columns(where))
+    query = _of_a_parent(conn.sql, columns, where).where(*job_conditions.of(conn.sql, where))
 
     def read(last: Any, most: int) -> Sequence[Any]:
         below = last.id if last else before
@@ -223,11 +241,19 @@ def _walk(
 
 
 def keys(conn: Connection, where: JobFilter, phase: str, after: Key | None, limit: int) -> list[Key]:
-    query = select(_order_column(where, phase), job.id)
-    return [(row[0], row[1]) for row in islice(_walk(conn, query, where, phase, after, limit, backwards=False), limit)]
+    rows = _walk(conn, select(job.id), where, phase, after, limit, backwards=False)
+    return [(row.place, row.id) for row in islice(rows, limit)]
+
+
+def ends(conn: Connection, where: JobFilter, phase: str, count: int) -> list[Job]:
+    """Returns the first and the last `count` matching jobs of a phase."""
+    walks = (_walk(conn, select_jobs(), where, phase, None, count, backwards=way) for way in (False, True))
+    return list({row.id: to_job(row) for rows in walks for row in islice(rows, count)}.values())
 
 
 def _key_of(conn: Connection, shown: Job, where: JobFilter) -> Key:
+    if _is_by_id(where):
+        return shown.id, shown.id
     if where.batch and _is_by_member(where, shown.phase):
         return where.batch, shown.id
     moment = shown.perform_at if shown.phase == LATER else shown.finished_at
@@ -269,6 +295,38 @@ def count(conn: Connection, where: JobFilter, cap: int | None, phases: Sequence[
             rows = rows if cap is None else rows.order_by(_order_column(where, phase), job.id).limit(cap + 1 - total)
             total += conn.scalar(select(func.count()).select_from(rows.subquery()))
     return Count.up_to(total, cap)
+
+
+def tally(
+    conn: Connection, where: JobFilter, phases: Sequence[str], columns: Sequence[Label[Any]], cap: int | None
+) -> Counter[tuple[Any, ...]]:
+    """Counts the matching jobs by their phase and the values of `columns`. It stops at one more than `cap`."""
+    counts: Counter[tuple[Any, ...]] = Counter()
+    for phase in phases:
+        rows = in_phase(conn.sql, select(*columns), where, phase)
+        room = None if cap is None else cap + 1 - counts.total()
+        if rows is None or room == 0:
+            continue
+        if job_conditions.needs_sifting(where):
+            found = _walk(conn, select(*columns, job.id), where, phase, None, _SIFTED_AT_ONCE, backwards=False)
+            counts.update((phase, *row[: len(columns)]) for row in islice(found, room))
+        else:
+            part = (rows if room is None else rows.order_by(_order_column(where, phase), job.id).limit(room)).subquery()
+            for *values, number in conn.execute(select(*part.c, func.count()).group_by(*part.c)):
+                counts[phase, *values] = number
+    return counts
+
+
+def children(conn: Connection, id: int) -> Children | None:
+    query = conn.sql.using(select(job.id, job.phase), by_parent).where(job.parent_id == id).order_by(job.id)
+    found = conn.execute(query.limit(_CHILDREN_COUNTED + 1)).all()
+    if not found:
+        return None
+    ranked = sorted(found[:_CHILDREN_COUNTED], key=lambda row: _WORST_FIRST.index(row.phase))
+    first = {one.id: one for one in get(conn, [row.id for row in ranked[:_CHILDREN_SHOWN]])}
+    states = Counter(state_of(row.phase) for row in ranked)
+    shown = [first[row.id] for row in ranked[:_CHILDREN_SHOWN] if row.id in first]
+    return Children(Count.up_to(len(found), _CHILDREN_COUNTED), dict(states), shown)
 
 
 def oldest(conn: Connection, where: JobFilter, phase: str) -> datetime | None:

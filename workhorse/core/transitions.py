@@ -158,6 +158,39 @@ def reset(sql: Dialect) -> Update:
     )
 
 
+def wait_again(sql: Dialect, is_due: bool) -> Update:
+    """Undoes the cancel of a waiting job. Unlike a reset, it keeps the job's times, error and used retries."""
+    return _these(sql).values(
+        **(_due() if is_due else _later(job.perform_at)),
+        finished_at=null(),
+        deadline=job.expires_at,
+        run_status=case((job.schedule.is_not(None), const(RUN_OPEN))),
+        member_status=_if_member(MEMBER_OPEN),
+    )
+
+
+def end_again(sql: Dialect, state: str) -> Update:
+    """Undoes the cancel of one failed or expired job, which had ended at the time `ended`."""
+    times = dict.fromkeys(("sort_key", "finished_at"), number("ended"))
+    one = update(jobs).where(job.id == number("job_id"))
+    return one.values(phase=const(state), **times, member_status=_if_member(MEMBER_FAILED))
+
+
+def hold_queue_again(sql: Dialect) -> Update:
+    return _these(sql).values(slot_queue=job.queue, slot=const(0))
+
+
+def move(sql: Dialect, columns: tuple[str, ...], has_queue: bool) -> Update:
+    """Gives waiting jobs other values in some of the columns name, lane, queue and priority."""
+    values: dict[str, Any] = {name: bindparam(f"new_{name}", type_=job[name].type) for name in columns}
+    if "queue" in columns:
+        values["phase"] = case((still_in(LATER), const(LATER)), else_=const(PARKED if has_queue else READY))
+        values |= _cleared("slot_queue", "slot")
+    if "priority" in columns:
+        values["sort_key"] = case((still_in(LATER), job.sort_key), else_=values["priority"])
+    return _these(sql).values(values)
+
+
 # --- Their parts
 
 

@@ -95,12 +95,25 @@ def holder(conn: Connection, job_name: str, debounce_key: str) -> int | None:
     return _latest_unfinished(ids, _jobs_of(conn, ids))
 
 
-def retake(conn: Connection, job_id: int, job_name: str, debounce_key: str) -> int | None:
-    """Gives the key to a finished job that is reset. If another job of the key is unfinished, it returns that."""
+def retake(conn: Connection, job_id: int, job_name: str, debounce_key: str, *, behind: int | None = None) -> int | None:
+    """Gives the key to a job that waits again. If another job of the key is unfinished, it returns that instead.
+
+    The job `behind` is not in the way, since this one waits for it.
+    """
     held = lock(conn, job_name, debounce_key)
-    if (twin := _latest_unfinished(held[1:], _jobs_of(conn, held[1:]))) is None:
-        take(conn, held, job_id, None)
-    return twin
+    if (twin := _latest_unfinished(held[1:], _jobs_of(conn, held[1:]))) not in (None, behind):
+        return twin
+    take(conn, held, job_id, twin)
+    return None
+
+
+def give_up(conn: Connection, job_id: int, job_name: str, debounce_key: str) -> None:
+    """Takes the key from a job that gets another name, so that no enqueue of the old name merges into it."""
+    held = lock(conn, job_name, debounce_key)
+    if others := [id for id in _jobs_of(conn, held[1:]) if id != job_id]:
+        take(conn, held, others[0], None)
+    else:
+        conn.execute(delete(debounce_keys).where(key.name == held.name))
 
 
 def forget(conn: Connection, names: Sequence[str]) -> None:

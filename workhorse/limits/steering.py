@@ -21,6 +21,7 @@ from workhorse.model.errors import Refused
 from workhorse.model.queues import UNLIMITED, describe_changes
 from workhorse.model.records import Override, Pause
 from workhorse.model.times import SECOND, brief, from_micros
+from workhorse.model.undo_notes import Setting
 from workhorse.tables import rows
 from workhorse.tables.schema import name_pauses, queue_overrides, queue_pauses
 
@@ -31,6 +32,7 @@ Row = dict[str, Any]
 class Control(NamedTuple):
     """One of the three things that can be set: the pause of a queue, that of a name, or an override."""
 
+    kind: str
     key: Column[str]  # The first column of its table, with the name of the queue or of the jobs.
     target: str  # These two are the words of the action log.
     undoing: str
@@ -40,9 +42,10 @@ class Control(NamedTuple):
         return [] if self.key.table is name_pauses else [name]
 
 
-QUEUE_PAUSE = Control(queue_pauses.c.queue, "queue", "resume")
-NAME_PAUSE = Control(name_pauses.c.name, "jobs named", "resume")
-OVERRIDE = Control(queue_overrides.c.queue, "queue", "unset")
+QUEUE_PAUSE = Control("queue", queue_pauses.c.queue, "queue", "resume")
+NAME_PAUSE = Control("name", name_pauses.c.name, "jobs named", "resume")
+OVERRIDE = Control("override", queue_overrides.c.queue, "queue", "unset")
+CONTROLS = {control.kind: control for control in (QUEUE_PAUSE, NAME_PAUSE, OVERRIDE)}
 
 # --- Changing
 
@@ -50,6 +53,10 @@ OVERRIDE = Control(queue_overrides.c.queue, "queue", "unset")
 def _lock(conn: Connection, control: Control, name: str) -> Row | None:
     """Returns the name's row, if it has one. Until the commit, nobody else changes it or settles its queue."""
     announce_change(conn, control.queues(name))
+    return read(conn, control, name)
+
+
+def read(conn: Connection, control: Control, name: str) -> Row | None:
     found = conn.execute(select(control.key.table).where(control.key == name)).mappings().first()
     return None if found is None else dict(found)
 
@@ -62,40 +69,56 @@ def _replace(conn: Connection, control: Control, name: str, row: Row | None) -> 
 
 
 def _take_effect(
-    conn: Connection, control: Control, name: str, actor: str, action: str, detail: str | None = None
+    conn: Connection,
+    control: Control,
+    name: str,
+    before: Row | None,
+    actor: str,
+    action: str,
+    detail: str | None = None,
 ) -> None:
-    """Lets an operator's change take effect at once, and logs it."""
+    """Lets an operator's change take effect at once, and logs it with the row that it has replaced."""
     apply_settings(conn, control.queues(name))
-    action_log.add(conn, actor, action, f"{control.target} {name}", detail)
+    entry = action_log.add(conn, actor, action, f"{control.target} {name}", detail)
+    action_log.add_note(conn, entry, Setting(control.kind, name, before, read(conn, control, name)))
 
 
 def pause(
     conn: Connection, control: Control, name: str, actor: str, reason: str | None, seconds: float | None = None
 ) -> None:
     """Replaces any earlier pause. With `seconds`, it ends by itself after so long."""
-    _lock(conn, control, name)
+    before = _lock(conn, control, name)
     _replace(conn, control, name, new_pause(conn, actor, reason, seconds))
-    _take_effect(conn, control, name, actor, "pause", pause_detail(reason, seconds))
+    _take_effect(conn, control, name, before, actor, "pause", pause_detail(reason, seconds))
 
 
 def override(conn: Connection, queue: str, changes: dict[str, Any], actor: str, reason: str | None) -> None:
     """`changes` are fields of a `QueueRule`. They add to those that an earlier override has set."""
-    _lock(conn, OVERRIDE, queue)
+    before = _lock(conn, OVERRIDE, queue)
     settings = load_settings(conn)
     if changes.get("concurrency", 1) > 1 and settings.declared_rule(queue).ordered:
         raise Refused(f"queue {queue!r} is ordered, so its jobs run one at a time")
     stored = msgspec.json.encode(settings.overrides.get(queue, {}) | changes).decode()
     _replace(conn, OVERRIDE, queue, {"changes": stored, "set_at": conn.sql.now, "set_by": actor, "reason": reason})
-    _take_effect(conn, OVERRIDE, queue, actor, "set", describe_changes(changes) + (f": {reason}" if reason else ""))
+    detail = describe_changes(changes) + (f": {reason}" if reason else "")
+    _take_effect(conn, OVERRIDE, queue, before, actor, "set", detail)
 
 
 def lift(conn: Connection, control: Control, name: str, actor: str) -> bool:
     """Ends a pause or an override. Returns False if there was none."""
-    if _lock(conn, control, name) is None:
+    if (before := _lock(conn, control, name)) is None:
         return False
     _replace(conn, control, name, None)
-    _take_effect(conn, control, name, actor, control.undoing)
+    _take_effect(conn, control, name, before, actor, control.undoing)
     return True
+
+
+def put_back(conn: Connection, note: Setting) -> None:
+    """Undoes an operator's change, unless there has been another since."""
+    control = CONTROLS[note.kind]
+    current = _lock(conn, control, note.name)
+    _replace(conn, control, note.name, note.to_put_back(current, rows.now(conn)))
+    apply_settings(conn, control.queues(note.name))
 
 
 def snooze(conn: Connection, claim: Claim, seconds: float) -> None:
@@ -163,6 +186,10 @@ def overrides(conn: Connection) -> dict[str, Override]:
         row.queue: Override(_as_given(row.changes), row.set_by, from_micros(row.set_at), row.reason)
         for row in conn.execute(select(queue_overrides))
     }
+
+
+def in_words(changes: str) -> str:
+    return describe_changes(_as_given(changes))
 
 
 def _as_given(changes: str) -> dict[str, Any]:

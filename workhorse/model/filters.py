@@ -13,7 +13,7 @@ import msgspec
 from workhorse.model.errors import InvalidInput
 from workhorse.model.moments import read_past
 from workhorse.model.options import NO_QUEUE
-from workhorse.model.states import STATE_WORDS, phases_of
+from workhorse.model.states import CANCELLED, STATE_WORDS, SUCCEEDED, WAITING, phases_of
 from workhorse.model.text import checked_name, checked_number, refuse_unknown, shown, storable, unknown
 from workhorse.model.times import aware, seconds
 from workhorse.model.values import as_id
@@ -36,7 +36,11 @@ FILTER_KEYS = {
     "took": FilterKey("ran for longer (>) or shorter (<) than this", (">1s", ">10s", ">1m", "<1s")),
     "batch": FilterKey("members of the batch with this id; held for those that hold one", ("held", "not-held")),
     "worker": FilterKey("last run by this host or host:pid, or held by the worker with this id"),
+    "parent": FilterKey("enqueued by the job with this id"),
+    "about": FilterKey("with this id, or with this whole word or number in an argument"),
+    "id": FilterKey("with one of these ids, such as 12,13"),
 }
+MOST_IDS = 1_000
 _NO_SCHEDULE = "-"
 _HOLDS_BATCH: dict[bool | None, str] = {True: "held", False: "not-held"}
 _LONGEST_MESSAGE = 4_000
@@ -58,6 +62,9 @@ class FilterOptions(TypedDict, total=False):
     worker: str | int | None
     batch: str | int | None
     argument: str | Iterable[str] | None
+    parent: str | int | None
+    about: str | int | None
+    id: str | int | Iterable[int] | None
 
 
 class JobFilter(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -82,6 +89,9 @@ class JobFilter(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     batch: int | None = None
     holds_batch: bool | None = None  # Whether it is a failed or expired member that keeps its batch from ending.
     arguments: tuple[str, ...] = ()  # Such as 'tenant="globex"'.
+    parent: int | None = None
+    about: str | None = None  # Such as an order's number.
+    ids: tuple[int, ...] = ()
 
     def narrowed(self, given: FilterOptions, zone: tzinfo | None = UTC) -> "JobFilter":
         """Returns this filter with more conditions. A time with no offset is one in `zone`, or with None the host's."""
@@ -112,8 +122,13 @@ class JobFilter(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             case "batch" if value in _HOLDS_BATCH.values():
                 return {"holds_batch": value == _HOLDS_BATCH[True]}
             case "batch":
-                id = as_id(value) if isinstance(value, str) else None
-                return {"batch": checked_number(value if id is None else id, "a batch's id", 1, 2**63 - 1)}
+                return {"batch": _checked_id(value, "a batch's id")}
+            case "parent":
+                return {"parent": _checked_id(value, "a job's id")}
+            case "id":
+                return {"ids": _checked_ids(value)}
+            case "about":
+                return {"about": checked_name(str(value).strip(), "about")}
             case "schedule" if value == _NO_SCHEDULE:
                 return {"scheduled": False}
         return {name: checked_name(value, name)}
@@ -131,11 +146,20 @@ class JobFilter(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def phases(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(phase for state in self.states for phase in phases_of(state)))
 
+    @property
+    def is_search(self) -> bool:
+        """Whether it looks into the texts of jobs that may be millions, which no index narrows down."""
+        has_texts = self.words or self.arguments or self.about
+        has_one_queue = self.queue not in (None, NO_QUEUE) and not str(self.queue).endswith("*")
+        are_few = self.phases and not {*self.phases} & {*WAITING, SUCCEEDED, CANCELLED}
+        return bool(has_texts and not (has_one_queue or are_few or self.batch or self.parent or self.ids))
+
     def _keyed(self) -> list[tuple[str, str]]:
         """The conditions that have a key. Those that users have no words for are left out."""
         values = {key: getattr(self, key, None) for key in FILTER_KEYS}
         values.update(state=",".join(self.states), error=self.error_type, worker=self.worker or self.worker_id)
         values.update(schedule=_NO_SCHEDULE if self.scheduled is False else self.schedule, took=None)
+        values.update(id=",".join(map(str, self.ids)))
         pairs = [*values.items(), ("batch", _HOLDS_BATCH.get(self.holds_batch)), *(("took", one) for one in self.took)]
         return [(key, str(value)) for key, value in pairs if value]
 
@@ -154,6 +178,18 @@ class JobFilter(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 def _each(value: Any) -> Iterable[Any]:
     return value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _checked_id(value: Any, what: str) -> int:
+    id = as_id(value) if isinstance(value, str) else None
+    return checked_number(value if id is None else id, what, 1, 2**63 - 1)
+
+
+def _checked_ids(value: Any) -> tuple[int, ...]:
+    ids = {_checked_id(one, "a job's id") for one in (value.split(",") if isinstance(value, str) else _each(value))}
+    if not 0 < len(ids) <= MOST_IDS:  # With none, the filter would mean all jobs.
+        raise InvalidInput(f"a filter takes from 1 to {MOST_IDS:,} ids, not {len(ids):,}")
+    return tuple(sorted(ids))
 
 
 def _terms(text: str) -> Iterator[tuple[str, str]]:

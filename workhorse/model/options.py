@@ -86,6 +86,7 @@ class JobOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     waits_for: int | None = None  # The id of a twin, which must finish first.
     batch_id: int | None = None
     member_status: int | None = None
+    parent_id: int | None = None  # The running job that enqueues it.
     is_public: bool = False  # Each job gets a public id of its own.
 
     def updated(self, given: Mapping[str, Any]) -> "JobOptions":
@@ -176,6 +177,7 @@ _CARRYING = {
     "meta": _Carrying.KEPT,
     "batch_id": _Carrying.KEPT,
     "member_status": _Carrying.KEPT,
+    "parent_id": _Carrying.KEPT,
     "perform_at": _Carrying.TIMING,
     "delay": _Carrying.TIMING,
     "expires_at": _Carrying.TIMING,

@@ -81,6 +81,7 @@ class Job(msgspec.Struct, frozen=True):
     result: Any = None  # As plain JSON values.
     progress: Progress | None = None
     will_retry: bool = False  # For `on_exception`: whether another attempt follows the one that failed.
+    parent_id: int | None = None  # The job that enqueued it.
     public_id: str | None = None
 
     @property
@@ -124,11 +125,43 @@ class AttemptRecord(msgspec.Struct, frozen=True):
     cancelled_by: str | None
 
 
+class Children(msgspec.Struct, frozen=True):
+    """The jobs that one job has enqueued."""
+
+    total: Count
+    states: dict[str, int]  # How many of those that were counted are in each state.
+    first: list[Job]  # A few of them. Those that need attention come first.
+
+    def __str__(self) -> str:
+        states = ", ".join(f"{count:,} {state}" for state, count in self.states.items())
+        return f"{self.total} job{'s' * (self.total != 1)}: {states}"
+
+
+class SearchStep(msgspec.Struct, frozen=True):
+    found: list[Job]  # The matches in this stretch of the table.
+    done: float  # The share of the table that has been searched, from 0 to 1.
+
+
+class Preview(msgspec.Struct, frozen=True):
+    """What an action would do, for the question that comes before it."""
+
+    total: Count  # The jobs that it would touch,
+    names: dict[str, int]  # and how many of them have each name, the most frequent first.
+    consequences: list[str]  # What follows from it or cannot be undone, in sentences.
+
+    def by_name(self, most: int = 4) -> str:
+        """Returns "90 send_mail, 10 charge"."""
+        counts = [f"{count:,} {name}" for name, count in self.names.items()]
+        others = sum(list(self.names.values())[most:])
+        return ", ".join(counts[:most]) + (f" and {others:,} of other names" if others else "")
+
+
 class JobDetail(msgspec.Struct, frozen=True):
     job: Job
     attempts: list[AttemptRecord]  # Oldest first.
     explanation: str  # Why it waits, or what is the matter with it; else empty.
     now: datetime
+    children: Children | None = None
 
 
 class Pause(msgspec.Struct, frozen=True):
@@ -313,6 +346,12 @@ class Action(msgspec.Struct, frozen=True):
     action: str
     target: str
     detail: str | None
+    undone_by: int | None = None  # The entry of its undo.
+
+    @property
+    def outcome(self) -> str:
+        """Its detail, and whether it has been undone."""
+        return "; ".join(filter(None, ("undone" if self.undone_by else None, self.detail)))
 
 
 class Minute(msgspec.Struct, frozen=True):

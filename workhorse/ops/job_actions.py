@@ -51,11 +51,28 @@ class LockedJob(NamedTuple):
     member_status: int | None
     waits_for: int | None
     rerun_as: int | None
+    priority: int
+    has_failed: int
+    finished_at: int | None
+    runs_beside: int | None
+
+    @property
+    def follows(self) -> int | None:
+        """The twin that it was enqueued behind."""
+        return None if self.runs_beside else self.waits_for
+
+
+def _read(sql: Dialect) -> Any:
+    return select(*(job[name] for name in LockedJob._fields)).where(sql.among(job.id, "ids"))
+
+
+def read(conn: Connection, ids: Sequence[int]) -> list[LockedJob]:
+    """Like `lock`, for those who only look."""
+    return sorted(map(LockedJob._make, conn.rows(_read, ids=ids)))
 
 
 def _lock(sql: Dialect, wait: bool) -> Any:
-    targets = select(*(job[name] for name in LockedJob._fields)).where(sql.among(job.id, "ids"))
-    return targets.with_for_update(skip_locked=not wait)
+    return _read(sql).with_for_update(skip_locked=not wait)
 
 
 def lock(conn: Connection, ids: Sequence[int], *, wait: bool = True) -> list[LockedJob]:
@@ -108,9 +125,7 @@ def key_is_held(target: LockedJob, holder: int) -> str:
 
 def in_the_way_of_reset(conn: Connection, id: int) -> int | None:
     """Returns the unfinished job for whose sake a reset of this one would be refused. It takes no lock."""
-    for one in map(
-        LockedJob._make, conn.execute(select(*(job[name] for name in LockedJob._fields)).where(job.id == id))
-    ):
+    for one in read(conn, [id]):
         if one.unique_key is not None and (twin := unique_keys.holding(conn, one.name, one.unique_key).twin):
             return twin.id
         if one.debounce_key is not None:

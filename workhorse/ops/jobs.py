@@ -1,27 +1,29 @@
 """Looking at jobs, and changing them."""
 
 import builtins
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Unpack
 
 import msgspec
 
 from workhorse.arguments import edits
-from workhorse.core import action_log, job_queries
+from workhorse.core import action_log, job_queries, job_search
 from workhorse.core.liveness import worker_rows
 from workhorse.db.connection import BATCH, Connection
 from workhorse.model import public_ids
 from workhorse.model.definitions import COMMAND_PREFIX, JobDefinition
 from workhorse.model.errors import InvalidInput, NotFound, Refused
 from workhorse.model.filters import FilterOptions, JobFilter
-from workhorse.model.records import Count, Job, JobDetail
+from workhorse.model.records import Count, Job, JobDetail, Preview, SearchStep
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, FINISHED, HELD, READY, state_of
 from workhorse.model.text import checked_number, counted, refuse_unknown
 from workhorse.model.times import Duration, from_micros, seconds
-from workhorse.ops import job_actions
+from workhorse.model.undo_notes import Moved
+from workhorse.ops import job_actions, moving, previews, restoring
 from workhorse.ops.base import Operations, checked_limit, current_actor
 from workhorse.ops.job_actions import APPLIES_TO
 from workhorse.ops.job_actions import Verb as Verb
+from workhorse.ops.moving import Move as Move
 from workhorse.problems.diagnosis import SystemView, explain_job
 from workhorse.results import result_rows
 from workhorse.stacks import live_stacks
@@ -42,6 +44,7 @@ class BulkResult(NamedTuple):
     changed: int
     skipped: int
     first_refusal: str | None
+    action_id: int | None = None  # Its entry in the action log, if it has changed anything.
 
 
 class Jobs(Operations):
@@ -61,12 +64,14 @@ class Jobs(Operations):
         return self._store.read(lambda conn: result_rows.add_to(conn, _get(conn, id)))
 
     def detail(self, id: int | str, *, limit: int | None = None) -> JobDetail:
-        """The job with its attempts, log and progress, and why it waits. `limit` keeps the latest attempts."""
+        """The job with its attempts, log, progress and children, and why it waits. `limit` bounds the attempts."""
 
         def read(conn: Connection) -> JobDetail:
             job, view = result_rows.add_to(conn, _get(conn, id)), SystemView(conn)
             history = job_queries.history(conn, job.id, checked_limit(limit))
-            return JobDetail(job, history, explain_job(view, job, history), view.now)
+            return JobDetail(
+                job, history, explain_job(view, job, history), view.now, job_queries.children(conn, job.id)
+            )
 
         return self._store.read(read)
 
@@ -89,6 +94,24 @@ class Jobs(Operations):
     ) -> builtins.list[Job]:
         """`after` is the last job of the previous page."""
         return self._store.read(job_queries.page, _narrowed(where, filters), checked_limit(limit), after)
+
+    def search(
+        self, where: JobFilter | None = None, *, after: Job | None = None, **filters: Unpack[FilterOptions]
+    ) -> Iterator[SearchStep]:
+        """Looks through all jobs in short steps, the newest first, for a filter that no index serves.
+
+        The server works only while the next step is asked for. The job whose id is the filter's `about` comes first.
+        """
+        where, store = _narrowed(where, filters), self._store
+        meant = store.read(job_search.by_id, where)
+        oldest = store.read(job_search.oldest_id)
+        first = newest = store.read(job_search.newest_id, after.id if after and after.id not in _ids(meant) else None)
+        found = [] if after else meant
+        while first is not None and newest is not None:
+            matches, first = store.read(job_search.step, where, first)
+            done = 1.0 if first is None else (newest - first) / (max(newest - oldest, newest - first) + 1)
+            yield SearchStep(found + [one for one in matches if one.id not in _ids(meant)], done)
+            found = []
 
     def count(
         self, where: JobFilter | None = None, *, cap: int | None = None, **filters: Unpack[FilterOptions]
@@ -154,6 +177,43 @@ class Jobs(Operations):
         """How many jobs `apply` would look at."""
         return self._store.read(job_queries.count, where, cap, _phases(verb, where, force))
 
+    def preview(self, action: Verb | Move, where: JobFilter, *, force: bool = False, cap: int | None = None) -> Preview:
+        """What `apply` with this verb would touch, or `move` to this place, and what would follow from it."""
+        phases = moving.phases_of(where) if isinstance(action, Move) else _phases(action, where, force)
+        return self._store.read(previews.preview, action, where, phases, cap)
+
+    def move(
+        self,
+        where: JobFilter,
+        *,
+        queue: str | None = None,
+        priority: int | None = None,
+        name: str | None = None,
+        progress: Callable[[int], object] | None = None,
+    ) -> BulkResult:
+        """Gives all waiting jobs that match now another queue, priority or name, in short transactions.
+
+        The queue "-" is none. A job is not renamed if an unfinished one of the new name has its key.
+        """
+        to, where, who = Move(queue=queue, priority=priority, name=name), _narrowed(where, {}), current_actor()
+        now = from_micros(self._store.read(rows.now))
+        where = msgspec.structs.replace(where, created_before=where.created_before or now)
+        result = BulkResult(0, 0, None)
+
+        def act(conn: Connection, ids: builtins.list[int]) -> BulkResult:
+            done, refusals = moving.move(conn, ids, lambda _, place: to.place_for(place))
+            totals = _logged(conn, result, len(done), refusals, who, "move", where, f" to {to}")
+            if done and totals.action_id:
+                action_log.add_note(conn, totals.action_id, Moved(done))
+            return totals
+
+        for ids in moving.matching_ids(self._store, where):
+            result = self._store.write(act, ids)
+            self._announce()
+            if progress:
+                progress(result.changed + result.skipped)
+        return result
+
     def apply(
         self, verb: Verb, where: JobFilter, *, force: bool = False, progress: Callable[[int], object] | None = None
     ) -> BulkResult:
@@ -164,31 +224,27 @@ class Jobs(Operations):
         # A job that is reset and fails again must not come round a second time.
         finished = msgspec.structs.replace(where, finished_before=where.finished_before or began)
         who, result = current_actor(), BulkResult(0, 0, None)
-        entry: int | None = None  # All batches share one entry of the action log.
 
         def still_matches(target: job_actions.LockedJob, phase: str) -> bool:
             # A job that has started since was not running then. This very action may have reset it, or freed its queue.
             is_new = phase in HELD and (target.locked_at or 0) > now and READY not in phases
             return state_of(target.phase) == state_of(phase) and not is_new
 
-        def act(conn: Connection, ids: builtins.list[int], phase: str) -> tuple[BulkResult, int | None]:
+        def act(conn: Connection, ids: builtins.list[int], phase: str) -> BulkResult:
             """Acts on one batch. Its transaction may be repeated, so it returns the new totals and assigns none."""
             targets = [target for target in job_actions.lock(conn, ids) if still_matches(target, phase)]
             refusals = job_actions.apply(conn, verb, targets, who, force=force)
-            changed = result.changed + len(targets) - len(refusals)
-            first = result.first_refusal or next((f"job {id}: {why}" for id, why in refusals.items()), None)
-            totals = BulkResult(changed, result.skipped + len(refusals), first)
-            if entry is not None:
-                action_log.amend(conn, entry, counted(changed, "job"))
-            elif changed:
-                return totals, action_log.add(conn, who, verb, f"jobs {str(where) or 'all'}", counted(changed, "job"))
-            return totals, entry
+            changed = [target for target in targets if target.id not in refusals]
+            totals = _logged(conn, result, len(changed), refusals, who, verb, where)
+            if verb == "cancel" and totals.action_id:
+                restoring.note_cancel(conn, totals.action_id, changed)
+            return totals
 
         for phase in phases:
             scope, key = finished if phase in FINISHED else where, None
             while keys := self._store.read(job_queries.keys, scope, phase, key, BATCH):
                 key = keys[-1]
-                result, entry = self._store.write(act, [id for _, id in keys], phase)
+                result = self._store.write(act, [id for _, id in keys], phase)
                 self._announce()
                 if progress:
                     progress(result.changed + result.skipped)
@@ -202,12 +258,38 @@ class Jobs(Operations):
             for why in job_actions.apply(conn, verb, targets, actor, force=force).values():
                 raise Refused(f"cannot {verb} job {id}: {why}")
             was = f"was {before.state}" + (f", held by {before.owner}" if before.phase in HELD else "")
-            action_log.add(conn, actor, verb, f"job {id} {before.name}", was)
+            entry = action_log.add(conn, actor, verb, f"job {id} {before.name}", was)
+            if verb == "cancel":
+                restoring.note_cancel(conn, entry, targets)
             return before if verb == "delete" else _get(conn, id)
 
         result = self._store.write(act)
         self._announce()
         return result
+
+
+def _logged(
+    conn: Connection,
+    before: BulkResult,
+    count: int,
+    refusals: Mapping[int, str],
+    actor: str,
+    action: str,
+    where: JobFilter,
+    how: str = "",
+) -> BulkResult:
+    """Adds one transaction to a bulk action's totals. All its transactions share one entry of the action log."""
+    changed, entry = before.changed + count, before.action_id
+    if entry is not None:
+        action_log.amend(conn, entry, counted(changed, "job") + how)
+    elif changed:
+        entry = action_log.add(conn, actor, action, f"jobs {str(where) or 'all'}", counted(changed, "job") + how)
+    first = before.first_refusal or next((f"job {id}: {why}" for id, why in refusals.items()), None)
+    return BulkResult(changed, before.skipped + len(refusals), first, entry)
+
+
+def _ids(jobs: Sequence[Job]) -> set[int]:
+    return {job.id for job in jobs}
 
 
 def _lock_as_shown(conn: Connection, id: int, shown: object) -> list[job_actions.LockedJob]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+from workhorse.arguments.codec import ArgumentsDoNotFit
 from workhorse.core.attempt import leftovers
 from workhorse.core.attempt.attempt import Attempt, running
+from workhorse.model.definitions import COMMAND_PREFIX
 from workhorse.runners.command import CommandRunner
 from workhorse.runners.coroutine import CoroutineRunner
 from workhorse.runners.process.runner import ProcessRunner
@@ -61,6 +63,9 @@ class Runners:
     def _run_in_thread(self, attempt: Attempt) -> None:
         """Runs the job's code, for `Attempt.perform`. A job without a definition is a command."""
         if attempt.definition is None:
+            if not attempt.name.startswith(COMMAND_PREFIX):
+                # An operator renamed it between this worker's survey and its claim. It is put back for another.
+                raise ArgumentsDoNotFit(f"this worker has no job named {attempt.name}")
             self._crash_record.note_apart(attempt.id)
             self._commands.run(attempt)
         elif awaitable := attempt.call():
