@@ -13,14 +13,14 @@ from workhorse.supervisor import machine
 
 # Other tests share the cores, so far less than most of one must count as busy. The machine is given four.
 SUPERVISOR = """
-import json, os
-from workhorse.cli import main
+import json, os, sys
+from workhorse.cli.root import invoke
 from workhorse.supervisor import growth, machine
 
-growth.MOST_OF_A_CORE, machine.cores = 0.12, lambda: 4
+growth.MOST_OF_A_CORE, machine.cores = 0.05, lambda: 4
 for name, value in json.loads(os.environ["CHANGES"]).items():
     setattr(growth, name, value)
-main()
+sys.exit(invoke(sys.argv[1:]))  # `main` would start afresh, without these changes.
 """
 JOBS = """
 import os, time
