@@ -20,6 +20,7 @@ from workhorse.results import result_rows
 
 RETRYING = "retrying"
 REFUSED = "refused"
+_ENDS_PER_STATEMENT = 10
 
 # What became of each attempt, by job id and claim number: a state, RETRYING or REFUSED. A plain success has no entry.
 Verdicts = dict[tuple[int, int], str]
@@ -135,6 +136,7 @@ def _end_others(conn: Connection, outcomes: Sequence[Outcome], retry_delay: floa
     )
     verdicts: Verdicts = {}
     endings: _Endings = {}
+    held, sequels = [], []
     for outcome in outcomes:
         claim, failure, state = outcome.claim, outcome.failure, outcome.state
         row_claim, phase = rows.get(claim.id, (None, None))
@@ -145,33 +147,41 @@ def _end_others(conn: Connection, outcomes: Sequence[Outcome], retry_delay: floa
             state, failure = SUCCEEDED, None
         else:
             state = CANCELLED if claim.key in cancelled else state
-            verdicts[claim.key] = verdict = _verdict(outcome, state)
-            _end(conn, outcome, verdict, retry_delay)
+            verdicts[claim.key] = _verdict(outcome, state)
+            held.append(outcome)
             if outcome.sequel and state == outcome.state:
-                outcome.sequel.write(conn)
+                sequels.append(outcome.sequel)
         if state != WAITS_AGAIN:
             endings[claim.key] = msgspec.structs.replace(outcome, state=state, failure=failure)
+    _end(conn, held, verdicts, retry_delay)
+    for sequel in sequels:
+        sequel.write(conn)
     return verdicts, endings
 
 
-def _end(conn: Connection, outcome: Outcome, verdict: str, retry_delay: float) -> None:
-    claim, failure = outcome.claim, outcome.failure
-    values: dict[str, Any] = {"ids": [claim.id], "fence": claim.number}
-    if verdict == WAITS_AGAIN and not failure:
-        conn.run((transitions.put_back, False), **values)
-        return
-    values |= {"kind": failure and failure.type, "message": failure and failure.message}
-    if verdict == WAITS_AGAIN:
-        conn.run((transitions.put_back, True), **values, new_lane=misfits.lane_for(claim))
-    elif verdict == RETRYING:
-        pause = back_off(claim.attempt, retry_delay) if outcome.pause is None else outcome.pause
-        conn.run(transitions.retry if outcome.counts else transitions.snooze, **values, pause=round(pause * SECOND))
-    elif verdict == SNOOZED:
-        conn.run(transitions.snooze, **values, pause=round((outcome.pause or 0) * SECOND))
-        if outcome.holds_lane:
-            steering.snooze(conn, claim, outcome.pause or 0)
-    else:
-        conn.run((transitions.end, verdict), **values)
+def _end(conn: Connection, outcomes: Sequence[Outcome], verdicts: Verdicts, retry_delay: float) -> None:
+    """Gives the jobs the phases of their verdicts. Those that end alike share a statement."""
+    alike: dict[tuple[Any, ...], dict[int, dict[str, Any]]] = defaultdict(dict)
+    for outcome in outcomes:
+        claim, failure, verdict = outcome.claim, outcome.failure, verdicts[outcome.claim.key]
+        own: dict[str, Any] = {"kind": failure and failure.type, "message": failure and failure.message}
+        if verdict == WAITS_AGAIN:
+            misfit = {**own, "new_lane": misfits.lane_for(claim)} if failure else {}
+            conn.run((transitions.put_back, bool(misfit)), ids=[claim.id], fence=claim.number, **misfit)
+        elif verdict in (RETRYING, SNOOZED):
+            is_usual = verdict == RETRYING and outcome.pause is None
+            own["pause"] = round((back_off(claim.attempt, retry_delay) if is_usual else outcome.pause or 0) * SECOND)
+            transition = transitions.retry if verdict == RETRYING and outcome.counts else transitions.snooze
+            alike[claim.number, transition][claim.id] = own
+        else:
+            alike[claim.number, transitions.end, verdict][claim.id] = own
+    for (fence, *statement), values in alike.items():
+        for ids in batches(list(values), _ENDS_PER_STATEMENT):
+            parameters = transitions.parameters_for_each({id: values[id] for id in ids})
+            conn.run((*statement, len(ids)), fence=fence, **parameters)
+    for outcome in outcomes:
+        if outcome.holds_lane and verdicts[outcome.claim.key] == SNOOZED:
+            steering.snooze(conn, outcome.claim, outcome.pause or 0)
 
 
 def _verdict(outcome: Outcome, state: str) -> str:

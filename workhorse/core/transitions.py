@@ -4,6 +4,7 @@ Each function builds one UPDATE for the jobs in the parameter `ids`. Those that 
 apply only while the row still has the claim number in the parameter `fence`, so a replaced attempt changes nothing.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from sqlalchemy import ColumnElement, Update, bindparam, case, literal_column, null, update
@@ -120,18 +121,26 @@ def succeed_template(sql: Dialect) -> Update:
     return update(jobs).where(job.id == id, _fence(fence)).values(_succeeded(sql))
 
 
-def retry(sql: Dialect) -> Update:
-    waiting = _later(sql.now + number("pause"))
-    return _fenced(sql).values(**waiting, **_error(), has_failed=const(1), deadline=job.expires_at)
+def retry(sql: Dialect, count: int = 1) -> Update:
+    waiting = _later(sql.now + _for_each(count, "pause", job.perform_at))
+    return _fenced(sql).values(**waiting, **_error(count), has_failed=const(1), deadline=job.expires_at)
 
 
-def snooze(sql: Dialect) -> Update:
+def snooze(sql: Dialect, count: int = 1) -> Update:
     """Like a retry, so that it keeps its slot in an ordered queue. But the attempt does not count."""
-    return retry(sql).values(attempt=job.attempt - const(1))
+    return retry(sql, count).values(attempt=job.attempt - const(1))
 
 
-def end(sql: Dialect, state: str) -> Update:
-    return _fenced(sql).values(**_finished(sql, state), **_error())
+def end(sql: Dialect, state: str, count: int = 1) -> Update:
+    return _fenced(sql).values(**_finished(sql, state), **_error(count))
+
+
+def parameters_for_each(values: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
+    """Returns the parameters of a statement that takes a `count`, from each job's own values by its id."""
+    parameters: dict[str, Any] = {"ids": list(values)}
+    for n, (id, own) in enumerate(values.items()):
+        parameters |= {f"{name}_{n}": value for name, value in {"id": id, **own}.items()} if n else own
+    return parameters
 
 
 # --- An operator's actions, on rows that it has locked
@@ -210,9 +219,15 @@ def _cleared(*columns: str) -> dict[str, Any]:
     return dict.fromkeys(columns, null())
 
 
-def _error() -> dict[str, Any]:
-    kind, message = bindparam("kind", type_=job.error_type.type), bindparam("message", type_=job.error.type)
-    return {"error_type": kind, "error": message}
+def _error(count: int = 1) -> dict[str, Any]:
+    return {"error_type": _for_each(count, "kind", job.error_type), "error": _for_each(count, "message", job.error)}
+
+
+def _for_each(count: int, name: str, like: ColumnElement[Any]) -> ColumnElement[Any]:
+    """A value of its own for each of so many jobs: the parameter `name` for the first, then `name_1` for job `id_1`."""
+    first = bindparam(name, type_=like.type)
+    others = [(job.id == number(f"id_{n}"), bindparam(f"{name}_{n}", type_=like.type)) for n in range(1, count)]
+    return case(*others, else_=first) if others else first
 
 
 def _due() -> dict[str, Any]:
