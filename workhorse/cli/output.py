@@ -23,8 +23,9 @@ Row = Callable[[T], Sequence[object]]
 _COLOURS = {
     word: colour
     for colour, words in {
-        "red": "failed stuck blocked held unserved dead boot_failed late failing critical",
-        "yellow": "expired missed retrying paused cancelling stalled draining retiring booting orphaned warning",
+        "red": "failed stuck held held_up no_worker dead boot_failed late failing critical",
+        "yellow": "expired missed retrying paused cancelling stalled draining retiring booting orphaned warning "
+        "growing not_moving",
         "green": "succeeded started running moving throttled finished ok",
     }.items()
     for word in words.split()

@@ -41,16 +41,17 @@ class Deaths:
         if time.monotonic() > self._counted_at + _COUNT_EVERY:
             self._count_memory_kills()
 
-    def report(self, worker: WorkerProcess) -> None:
+    def report(self, worker: WorkerProcess) -> Death | None:
         """Call it when a worker has ended. One that has left in order holds no job, and needs no report."""
         if not (worker.worker_id and (death := self._death_of(worker))):
-            return
+            return None
         if death.stack:
             where = f"job {death.culprit}" if death.culprit else "a thread"
             calls = " <- ".join(map(str.strip, death.stack.splitlines()[:_LOGGED_FRAMES]))
             log.error("%s: pid %s crashed in %s, at %s", worker.seat, worker.pid, where, calls)
         if report := in_background(self._confirm, worker, death):
             self._reports = [*filter(threading.Thread.is_alive, self._reports), report]
+        return death
 
     def wait_for_reports(self) -> None:
         until = time.monotonic() + _WAIT_AT_EXIT

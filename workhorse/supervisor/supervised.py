@@ -160,8 +160,8 @@ class SupervisedWorker:
             has_pool_size=settings.pool_size is not None,
             sqlite_file=sqlite_file,
         )
-        loop.on_stop, loop.on_soft_restart, worker.on_retire = self._stop, self._retire, lambda reason: self._retire()
-        worker.on_boot = self._take_over
+        loop.on_stop, loop.on_soft_restart, worker.on_retire = self._stop, self._retire, self._retire
+        worker.on_boot, worker.restarts = self._take_over, assignment.restarts
         worker.on_overrun = lambda jobs, is_leaving: self._supervisor.tell(Overrun(jobs, is_leaving))
         worker.use_crash_record(self._record)
         loop.answer_waiting()
@@ -188,7 +188,7 @@ class SupervisedWorker:
         self._thread.stop()
         self._retire()
 
-    def _retire(self) -> None:
+    def _retire(self, reason: str | None = None) -> None:
         self._is_retiring = True
         self._thread.worker.request_stop(patient=True)
-        self._supervisor.tell(Retiring())
+        self._supervisor.tell(Retiring(reason))

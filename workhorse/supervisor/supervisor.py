@@ -47,6 +47,17 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 _STABLE_AFTER = 10.0  # A worker that lasted this long is replaced at once.
 _TIME_TO_LEAVE = 2 * GRACE  # A worker enforces shutdown_timeout itself, unless it hangs.
 
+# Why a worker has retired, in the words of `workers list`.
+_RETIREMENTS = {
+    "memory": "used too much memory",
+    "descriptors": "ran out of file descriptors",
+    "files": "lost the database's files",
+    "code": "had old code",
+    "hook": "lost an around_worker hook",
+    "overrun": "had a job that did not stop",
+    "drain": "was drained or replaced by an operator",
+}
+
 
 @dataclass
 class Pulse:
@@ -71,6 +82,12 @@ class _Seat:
     pause: float = 0.0
     error: str | None = None  # It is kept until a worker has booted again.
     pulse: Pulse = field(default_factory=Pulse)
+
+    def count_restart(self, cause: str) -> None:
+        """Notes it in the assignment, so that the next worker tells it in its row."""
+        restarts = dict(self.assignment.restarts)
+        restarts[cause] = restarts.pop(cause, 0) + 1
+        self.assignment = msgspec.structs.replace(self.assignment, restarts=restarts)
 
     def status(self) -> ProcessStatus:
         pid = self.worker.pid if self.worker else None
@@ -164,7 +181,7 @@ class Supervisor:
                 log.info("%s: pid %s is no longer needed, and leaves", worker.seat, worker.pid)
                 worker.send(SOFT_RESTART)
         if change > 0 and seats and seats[0].assignment.may_grow:
-            assignment = msgspec.structs.replace(seats[0].assignment, may_grow=False, is_extra=True)
+            assignment = msgspec.structs.replace(seats[0].assignment, may_grow=False, is_extra=True, restarts={})
             names = (f"{seats[0].name.rpartition('.')[0]}.{number}" for number in itertools.count(2))
             added = list(itertools.islice((name for name in names if name not in self._seats), change))
             log.info("jobs are due and each worker uses most of a core, so more start: %s", ", ".join(added))
@@ -230,6 +247,7 @@ class Supervisor:
             case Retiring() if seat and seat.assignment.is_extra:  # Another starts if the load still calls for it.
                 del self._seats[seat.name]
             case Retiring() if seat:
+                seat.count_restart(_RETIREMENTS.get(news.reason or "", "was told to stop"))
                 log.info("%s: pid %s retires, and is replaced", worker.seat, worker.pid)
                 self._vacate(seat)
             case Overrun():
@@ -247,7 +265,9 @@ class Supervisor:
         if self.state_lock:
             with contextlib.suppress(OSError):
                 self.state_lock.state.worker_lock(worker.seat, worker.pid).unlink()
-        self._deaths.report(worker)
+        death = self._deaths.report(worker)
+        if seat:
+            seat.count_restart(death.how if death else worker.ending() if worker.ready else "could not boot")
         has_failed = worker.process.returncode != 0
         if worker.death and self._assignment.drain and not self._loop.is_stopping:
             self._drain_again()

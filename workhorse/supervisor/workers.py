@@ -79,6 +79,7 @@ class Assignment(msgspec.Struct, frozen=True):
     may_grow: bool = False  # Whether it will be asked if extra workers should join it.
     is_extra: bool = False
     sqlite_file: str | None = None  # The database that the earlier workers have served, if it is a file.
+    restarts: dict[str, int] = {}  # How often the seat has been filled anew, by cause.
 
 
 class Begin(msgspec.Struct, frozen=True, tag=True):
@@ -121,6 +122,8 @@ class Polled(msgspec.Struct, frozen=True, tag=True):
 
 class Retiring(msgspec.Struct, frozen=True, tag=True):
     """The worker claims no more, so its successor may start."""
+
+    reason: str | None = None  # As `Worker.on_retire` gives it. None if it was told to by a signal.
 
 
 class Overrun(msgspec.Struct, frozen=True, tag=True):

@@ -108,4 +108,5 @@ def _profile(registry: Registry, settings: WorkerSettings) -> Profile:
         max_wait=registry.max_wait,
         keep_finished=registry.keep_finished,
         release=registry.release,
+        application=registry.name,
     )

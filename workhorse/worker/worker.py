@@ -58,6 +58,8 @@ class Worker:
         self.on_retire: Callable[[str], None] = lambda reason: None
         #: Called with the ids of the jobs that it has given up, and with whether it now leaves them behind.
         self.on_overrun: Callable[[list[int], bool], None] = lambda jobs, is_leaving: None
+        #: How often a supervisor has had to start a worker in this one's slot, by cause.
+        self.restarts: dict[str, int] = {}
         self._poller: Poller | None = None
         self._lifespan = Lifespan(context, lambda: self.retire("hook", "an around_worker hook ended", is_fault=True))
         self._used = threading.Lock()  # The first start takes it for good.
@@ -277,7 +279,7 @@ class Worker:
         was_trusted, unfit = self._heartbeat.is_trusted, poller.claimer.surveyor.unfit_lanes
         profile = msgspec.structs.replace(self._profile, abandoned=poller.abandoned(), unfit_lanes=unfit)
         profile = msgspec.structs.replace(profile, notifier_error=self._context.hub.why_down)
-        profile = msgspec.structs.replace(profile, given_up=self._overruns.given_up())
+        profile = msgspec.structs.replace(profile, given_up=self._overruns.given_up(), restarts=self.restarts)
         # Of a supervisor's workers, only the extra ones leave the stored declarations alone.
         profile = msgspec.structs.replace(profile, is_extra=self._slot is not None and not self._rewrite)
         state = "draining" if self.stopping.is_set() else "running"

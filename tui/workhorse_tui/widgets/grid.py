@@ -20,6 +20,7 @@ class Column(Generic[T]):
     elastic: bool = False  # Such columns shrink in a narrow grid, and the last one fills a wide grid.
     most_lines: int = 1
     from_width: int = 0  # A grid that is narrower than this leaves the column out.
+    is_wanted: Callable[[], bool] = lambda: True
     order: Callable[[T], Any] | None = None  # This gives the value to sort by. A column without it cannot be sorted.
 
 
@@ -61,7 +62,9 @@ class Grid(Generic[T]):
         self, rows: Sequence[T], width: int, most_lines: Callable[[T], int] = lambda row: sys.maxsize
     ) -> tuple[Line, list[list[Line]]]:
         """Returns the line of titles, and the lines of each row. A row may be allowed fewer than its columns are."""
-        columns = self._shown = [column for column in self._columns if width >= column.from_width]
+        columns = self._shown = [
+            column for column in self._columns if width >= column.from_width and column.is_wanted()
+        ]
         cells = [[column.cell(row) for column in columns] for row in rows]
         titles = [self._title(column) for column in columns]
         for n, column in enumerate(columns):

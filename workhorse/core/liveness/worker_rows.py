@@ -46,6 +46,8 @@ class Profile(msgspec.Struct, frozen=True):
     is_extra: bool = False  # Its supervisor has added it because of the load.
     # The jobs that it has given up: their ids, claim numbers, and what they fail with once it is gone.
     given_up: tuple[tuple[int, int, Failure], ...] = ()
+    application: str | None = None
+    restarts: dict[str, int] = {}
     death: Death | None = None  # Its supervisor adds this.
 
 
