@@ -1,6 +1,7 @@
 """Each test that takes `url` or `app` runs on every database, each time on an empty one."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import os
@@ -72,8 +73,16 @@ def redis_url(shared_server):
     return shared_server(Redis).url
 
 
+@functools.cache
+def _with_tables(server):
+    """Names a database that has Workhorse's tables. Copying it is quicker than creating them for each test."""
+    with contextlib.closing(Workhorse(server.create_database("with_tables"))) as app:
+        app.migrate()
+    return "with_tables"
+
+
 @pytest.fixture
-def url(database, shared_server, tmp_path):
+def url(database, shared_server, tmp_path, request):
     if database == "sqlite":
         yield f"sqlite:///{tmp_path}/jobs.db"
     elif database == "external":
@@ -84,15 +93,23 @@ def url(database, shared_server, tmp_path):
         yield os.environ["WORKHORSE_TEST_URL"]
     else:
         server, name = shared_server(SERVERS[database]), next(_names)
-        yield server.create_database(name)
+        needs_tables = "copied_tables" in request.fixturenames
+        yield server.copy_database(_with_tables(server), name) if needs_tables else server.create_database(name)
         server.drop_database(name)
 
 
 @pytest.fixture
-def app(url):
+def copied_tables(database):
+    """Whether `url` comes with Workhorse's tables. On our own servers it does, for a test that asks this."""
+    return database in SERVERS
+
+
+@pytest.fixture
+def app(url, copied_tables):
     """With its tables, and with timings that keep tests short."""
     app = Workhorse(url, polling_interval=0.1, dead_after=2, retry_delay=0.01, shutdown_timeout=20)
-    app.migrate()
+    if not copied_tables:
+        app.migrate()
     yield app
     app.close()
 

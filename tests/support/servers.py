@@ -217,6 +217,10 @@ class Postgres(SqlServer):
         self._execute(f'CREATE DATABASE "{name}"')
         return self.url(name)
 
+    def copy_database(self, source, name):
+        self._execute(f'CREATE DATABASE "{name}" TEMPLATE "{source}"')
+        return self.url(name)
+
     def drop_database(self, name):
         self._execute(f'DROP DATABASE IF EXISTS "{name}" WITH (FORCE)')
 
@@ -310,6 +314,15 @@ class MariaDB(SqlServer):
     def create_database(self, name):
         with self._connect() as connection, connection.cursor() as cursor:
             cursor.execute(f"CREATE DATABASE `{name}`")
+        return self.url(name)
+
+    def copy_database(self, source, name):
+        with self._connect() as connection, connection.cursor() as cursor:
+            cursor.execute(f"CREATE DATABASE `{name}`")
+            cursor.execute(f"SHOW TABLES FROM `{source}`")
+            for (table,) in cursor.fetchall():
+                cursor.execute(f"CREATE TABLE `{name}`.{table} LIKE `{source}`.{table}")
+                cursor.execute(f"INSERT INTO `{name}`.{table} SELECT * FROM `{source}`.{table}")
         return self.url(name)
 
     def drop_database(self, name):
