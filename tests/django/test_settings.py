@@ -11,7 +11,7 @@ pytestmark = pytest.mark.parametrize("python", ["main"], indirect=True)
 BESIDE_A_WRITER = """
 import sqlite3, threading
 from django.db import connection, transaction
-from shop.jobs import Note, app, write
+from shop.jobs import Note, app, read
 
 other = sqlite3.connect(connection.settings_dict["NAME"], timeout=0, isolation_level=None, check_same_thread=False)
 with transaction.atomic():
@@ -21,6 +21,10 @@ with transaction.atomic():
     except sqlite3.OperationalError:
         pass
     Note.objects.create(text="request")
+    app.jobs.cancel(job := read.enqueue("never").id)  # It does not wait for the lock that this block holds.
+    app.queues.pause("mail")
+    assert app.jobs.count(state="cancelled") == 1
+assert app.jobs.get(job).state == "cancelled"
 
 # A job's transaction takes no lock before its first write, so it cannot time out as it begins.
 other.execute("BEGIN IMMEDIATE")

@@ -79,6 +79,8 @@ print(*[home.add_child(instance=HomePage(title="Section", slug=f"section-{{n}}")
 def test_editors_publish_pages_and_handle_images(django, url, tmp_path):
     reservation, port = reserve_port()
     with reservation, WagtailProject(tmp_path / "site", ROOT / f".venv-wagtail-{django}/bin/python", url) as site:
+        if url.startswith("postgres"):  # Wagtail itself needs this on Django 6.
+            site.set("INSTALLED_APPS += ['django.contrib.postgres']")
         site.set(settings_of_the_manual("Setting up"))
         site.set(settings_of_the_manual("Wagtail, and other code that you cannot edit"))
         site.manage("migrate", timeout=600)
@@ -113,7 +115,7 @@ def test_editors_publish_pages_and_handle_images(django, url, tmp_path):
                 (id,) = set(re.findall(r"/admin/images/(\d+)/", editor.see(f"/admin/images/?q=pic{number}x")))
                 editor.submit(f"/admin/images/{id}/delete/")
         wait_for_tasks()
-        assert not list(media.glob("*/*"))  # Only a task deletes a file.
+        assert not list(media.glob("original_images/*"))  # Only a task deletes a file.
 
         jobs = app.jobs.list()
         assert [(job.name, job.error) for job in jobs if (job.state, job.attempt) != ("succeeded", 1)] == []

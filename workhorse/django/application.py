@@ -5,7 +5,8 @@ import importlib
 import pkgutil
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, cast, overload
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router
@@ -16,7 +17,7 @@ from workhorse.core.attempt.context import Context
 from workhorse.core.attempt.current_job import CurrentJob
 from workhorse.django import databases, libraries, options
 from workhorse.django.connections import awaits_from_a_thread, fresh, of_the_test
-from workhorse.django.transactions import DjangoTransactions
+from workhorse.django.transactions import DjangoTransactions, StoreInOpenBlock
 from workhorse.handles import JobHandle
 from workhorse.model.errors import InvalidInput, Refused
 from workhorse.model.options import DefinitionOptions
@@ -24,6 +25,7 @@ from workhorse.model.queues import UNLIMITED, QueueRule
 from workhorse.notifiers import Notifier, notifier_for
 from workhorse.notifiers.hub import Hub
 from workhorse.ops.link import Link
+from workhorse.tables.store import Store
 from workhorse.worker.worker import Worker
 
 P = ParamSpec("P")
@@ -187,6 +189,13 @@ class DjangoWorkhorse(Workhorse):
 
     def _connect(self) -> Link:
         return super()._connect() if self._sandbox else self._bound()
+
+    def _operating(self) -> tuple[Store, Callable[[], None]]:
+        """On SQLite, a call such as `app.jobs.cancel` within `atomic()` is part of that transaction."""
+        link = self._connect()
+        if self._sandbox or not (link.foreign and link.store.sql.single_writer and link.foreign.is_open):
+            return super()._operating()
+        return cast(Store, StoreInOpenBlock(link.foreign)), partial(link.foreign.after_commit, link.announce)
 
     def _bound(self) -> Link:
         """Follows the settings, which a test runner changes."""

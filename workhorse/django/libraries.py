@@ -8,13 +8,15 @@ import dataclasses
 import functools
 import importlib
 import sys
-from typing import Any
+from typing import Any, TypeAlias
 
 from django.core.exceptions import ImproperlyConfigured
 
 NAMES = ("django.tasks", "django_tasks")
 
-Task = TaskResult = Any  # Of either library.
+# Each stands for the class of either library.
+Task: TypeAlias = Any
+TaskResult: TypeAlias = Any
 
 
 class Library:

@@ -156,6 +156,27 @@ class _Block(DjangoTransactions):
             raise
 
 
+class StoreInOpenBlock:
+    """Stands for a SQLite store within `atomic()`. The store's own connections would wait for that block's lock."""
+
+    def __init__(self, transactions: ForeignTransactions) -> None:
+        self._transactions = transactions
+
+    def read(self, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        with self._transactions.borrow(writes=False) as conn:
+            return work(conn, *args, **kwargs)
+
+    def write(self, work: Callable[..., T], /, *args: Any, **_: object) -> T:
+        with self._transactions.borrow() as conn:
+            return work(conn, *args)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transactions.store, name)
+
+    def __str__(self) -> str:
+        return str(self._transactions.store)
+
+
 def _is_open(connection: Any) -> bool:
     autocommit = connection.settings_dict["AUTOCOMMIT"] if connection.connection is None else connection.autocommit
     return bool(connection.in_atomic_block or not autocommit)
