@@ -225,6 +225,7 @@ def silence(database, folder, *, seed, ways=WAYS):
 
 def _play(way, stage, rng):
     before, by_check = len(stage.subjects()), stage.database in way.only_check_tells
+    stage.app.engine.dispose()  # An earlier way may have ended the sessions in its pool.
     # They fall due while the work stands still.
     work = [stage.jobs["sell"].options(delay=rng.uniform(2, 3)).enqueue() for _ in range(rng.randint(3, 10))]
     try:

@@ -54,7 +54,8 @@ def deadlock(evidence: Evidence) -> Iterator[Problem]:
     stuck = [job for job in view.held if job.id in awaited]
     while free := [job for job in stuck if not any(_is_shut_out(one, stuck, view) for one in awaited[job.id])]:
         stuck = [job for job in stuck if job not in free]
-    if not stuck or (still := min(map(evidence.still_for, stuck))) <= view.patience(LOCK_IS_LONG_AFTER):
+    patience = min(LOCK_IS_LONG_AFTER, view.max_wait(None) / 2)  # It must show before the backlog that it causes.
+    if not stuck or (still := min(map(evidence.still_for, stuck))) <= patience:
         return
     first = min(stuck, key=lambda job: job.id)
     pairs = [
