@@ -11,6 +11,7 @@ from sqlalchemy import select, update
 from tests.support.schedules import age_job, daily, drain, move_back, noop_job
 from tests.support.waiting import wait_for_state, wait_until
 from workhorse import Retry, Snooze, Workhorse
+from workhorse.core.liveness import worker_rows
 from workhorse.db.dialects import faults
 from workhorse.tables import schema
 
@@ -201,3 +202,18 @@ def test_a_monitor_with_a_read_only_session_does_not_blame_the_database(app, url
             connection.execute(update(schema.jobs).values(priority=1))
         assert faults.named_by(str(refusal.value)) == "read_only"
         assert kinds(monitor) == ["unserved"]
+
+
+@pytest.mark.databases("postgres")
+def test_a_worker_that_is_silent_while_its_database_is_at_its_own_limit(app):
+    store, me = app.jobs._store, worker_rows.Identity("elsewhere", 1, None, 1, worker_rows.Profile())
+    id = store.write(lambda conn: worker_rows.register(conn, me, has_lock=False))
+    move_back(app, schema.workers.c.id, id, MINUTE, "heartbeat_at")
+    assert kinds(app) == ["worker_stalled"]
+    with app.engine.begin() as connection:  # The tests' account is exempt from it, so it can still look.
+        connection.exec_driver_sql(f'ALTER DATABASE "{app.engine.url.database}" CONNECTION LIMIT 2')
+    try:
+        assert kinds(app) == ["no_connections"]
+    finally:
+        with app.engine.begin() as connection:
+            connection.exec_driver_sql(f'ALTER DATABASE "{app.engine.url.database}" CONNECTION LIMIT -1')

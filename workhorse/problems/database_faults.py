@@ -36,6 +36,7 @@ _TEXTS: dict[Fault, tuple[str, str]] = {
 }
 _JOB_ERROR_COUNTS_FOR = 60.0  # Seconds
 _MAY_BE_LOCKED_OUT = ("not_polling", "worker_stalled", "stuck")
+_MAY_BE_SHUT_OUT = (*_MAY_BE_LOCKED_OUT, "worker_dead")
 
 
 def of_error(error: DatabaseError, database: Database) -> Problem | None:
@@ -56,7 +57,7 @@ def find(view: SystemView, found: Sequence[Problem]) -> Problem | None:
     if not symptoms:
         return None
     with contextlib.suppress(DBAPIError):  # The server may show its state only with a privilege.
-        return _by_jobs(view, symptoms) or _by_asking(view) or _locked_tables(view, symptoms)
+        return _by_jobs(view, symptoms) or _by_asking(view, symptoms) or _locked_tables(view, symptoms)
     return None
 
 
@@ -75,7 +76,7 @@ def _by_jobs(view: SystemView, symptoms: Sequence[Problem]) -> Problem | None:
     return None
 
 
-def _by_asking(view: SystemView) -> Problem | None:
+def _by_asking(view: SystemView, symptoms: Sequence[Problem]) -> Problem | None:
     conn = view.conn
     # Fresh heartbeats show that the workers can write, and that only this reader looks at a replica.
     beats = (
@@ -83,10 +84,12 @@ def _by_asking(view: SystemView) -> Problem | None:
     )
     if not any(beats) and faults.is_read_only(conn, conn.sql):
         return _problem("read_only", "It refuses all writes, so no job can start, end or be enqueued.")
-    # The highest limit is the server's. A lower one may hold only for this reader's account.
-    limit, used = max(conn.sql.connection_limits(conn), default=(1, 0))
-    if used >= limit:
-        return _problem("no_connections", f"All {limit:,} connections that the server allows are in use.")
+    # The highest limit is the server's. A lower one may hold only for this reader's account, so it counts only while
+    # a worker is silent, and if the reader does not fill it alone.
+    limits = sorted(conn.sql.connection_limits(conn), reverse=True)
+    for limit, used in limits if any(one.kind in _MAY_BE_SHUT_OUT for one in symptoms) else limits[:1]:
+        if used >= max(limit, 2):
+            return _problem("no_connections", f"All {limit:,} connections that the server allows are in use.")
     return None
 
 
