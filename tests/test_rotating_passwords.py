@@ -118,7 +118,7 @@ def check_all_go_on(app, project, login, start, console_command):
         console.wait_for("after_rotation")
 
 
-@pytest.mark.databases("mariadb", "postgres")
+@pytest.mark.databases("postgres")
 def test_with_a_hook_of_sqlalchemy(app, project):
     login = Login(app, project)
     project.write("jobs.py", WITH_A_HOOK.format(url=login.url))

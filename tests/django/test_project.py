@@ -104,7 +104,7 @@ def test_a_worker(site, app, database):
     worker, write = site.start_workhorse("run"), app.find_job("shop.jobs.write")
     wait_until(lambda: app.jobs.count(state="succeeded", schedule="-") == 5, what=worker.output)
     assert [app.jobs.get(job.id).result for job in app.jobs.list(name="shop.jobs.read")] == [True, True]
-    assert not app.jobs.list(name="*echo") and notes(app) == ["async", "process", "seen"]
+    assert not app.jobs.list(name="shop.library_tasks.echo") and notes(app) == ["async", "process", "seen"]
     wait_until((site.folder / "first").exists)
 
     cut_all_connections(app, database)
