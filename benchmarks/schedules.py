@@ -5,11 +5,15 @@
 catch-up  One step of the scheduler, with its commit, for a per-minute schedule that was down for a year.
 idle      The scheduler's part of a poll, with 1,000 schedules that are not due. It is all that they add.
 problems  One look for problems among those 1,000.
+many      With 0, 1,000 and 100,000 schedules that were set at run time, each with a past run, and a tenth paused and
+          overdue: a poll, a worker's start, a check, and the reads of the console's list and of its Timeline.
+burst     10,000 of those fall due at once: how long one worker takes to enqueue them all, while it also runs them.
 clean-up  Deleting old jobs beside a running worker, and how long its other jobs wait meanwhile.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import logging
 import statistics
@@ -18,12 +22,13 @@ import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from sqlalchemy import insert, update
+from sqlalchemy import func, insert, select, update
 
 from tests.support.servers import SERVERS
 from workhorse import Workhorse
 from workhorse.builtin import cleanup_succeeded_jobs
 from workhorse.core.attempt.context import Context
+from workhorse.db.connection import batches
 from workhorse.model.times import to_micros
 from workhorse.notifiers import notifier_for
 from workhorse.notifiers.hub import Hub
@@ -39,6 +44,7 @@ POLICIES = {
     "skip": ({"catch_up": "skip", "grace": "1m"}, 1),
 }
 IDLE_SCHEDULES = 1_000
+_REALLY_SET = 1_000
 _ROWS_PER_INSERT = 20_000
 
 
@@ -108,6 +114,79 @@ def idle(url, polls=500):
         return {"idle": poll, "problems": in_ms([timed(app.problems) for _ in range(10)])}
 
 
+def cost(work, repeats):
+    """The CPU time is this process's, so on SQLite it includes the database's. It varies less on a busy machine."""
+    work()
+    cpu_before = time.process_time()
+    samples = [timed(work) for _ in range(repeats)]
+    return in_ms(samples) | {"cpu_ms": round((time.process_time() - cpu_before) / repeats * 1e3, 3)}
+
+
+def everyday_costs(app, url):
+    now = datetime.now(UTC)
+    with scheduler_of(app, url) as scheduler:
+        while not scheduler.fire()[1]:  # It puts the paused ones aside.
+            pass
+        yield "poll", cost(scheduler.fire, 200)
+    yield "start", cost(lambda: app.worker().start().shutdown(), 5)
+    yield "check", cost(app.problems, 10)
+    yield "list", cost(app.schedules.notable, 10)
+    yield "timeline", cost(lambda: app.reports.timeline(now - timedelta(days=1), now + timedelta(hours=6)), 5)
+
+
+def set_at_run_time(app, first, last):
+    """Sets a thousand in 24 zones, and copies their rows for the rest, which is quicker."""
+    table, now = schema.schedules, datetime.now(UTC)
+    with app.engine.begin() as connection:
+        for number in range(first, min(last, _REALLY_SET)):
+            offset = number % 24 - 11
+            when = {"cron": f"{number % 60} {(now.hour + offset + 12) % 24} * * *", "timezone": f"UTC{offset:+}"}
+            app.schedules.set(f"report-{number:07}", "report", params={"id": number}, session=connection, **when)
+        models = connection.execute(select(table).where(table.c.look_at.is_not(None))).mappings().all()
+    ago = to_micros(now - timedelta(hours=12))
+    run = dict.fromkeys(("occurrence", "last_occurrence", "noted_at", "started_at", "finished_at"), ago)
+    paused = dict.fromkeys(("paused_at", "due_at", "next_at", "look_at"), ago) | {"paused_by": "a customer"}
+    for numbers in batches(range(first, last), _ROWS_PER_INSERT):
+        copies = [
+            {**models[n % len(models)], "name": f"report-{n:07}", **(paused if n % 10 == 0 else {})}
+            for n in numbers
+            if n >= _REALLY_SET
+        ]
+        runs = [run | {"schedule": f"report-{n:07}", "amount": 1, "outcome": "succeeded"} for n in numbers]
+        with app.engine.begin() as connection:
+            if copies:
+                connection.execute(insert(table), copies)
+            connection.execute(insert(schema.past_runs), runs)
+
+
+def many(url, count):
+    with application(url) as app:
+        app.job(lambda id: None, name="report")
+        app.schedule("nightly", "noop", cron=f"0 {(datetime.now(UTC).hour + 12) % 24} * * *", timezone="UTC")
+        for first, last in itertools.pairwise((0, 0, min(count, _REALLY_SET), count)):
+            set_at_run_time(app, first, last)
+            yield from ((f"{name} {last:,}", figures) for name, figures in everyday_costs(app, url))
+        yield "burst", burst(app)
+
+
+def burst(app):
+    row, job = schema.schedules.c, schema.jobs.c
+    with app.worker():
+        due_at, cpu_before, fired = to_micros(app.reports.now()), time.process_time(), 0
+        with app.engine.begin() as connection:
+            times = dict.fromkeys(("due_at", "next_at", "look_at", "check_at"), due_at)
+            due = connection.execute(update(schema.schedules).where(row.name.like("report-%1")).values(times)).rowcount
+        while fired < due:
+            time.sleep(0.5)
+            with app.engine.connect() as connection:
+                query = select(func.count(), func.count(job.schedule.distinct()), func.max(job.created_at))
+                jobs, fired, last_at = connection.execute(query).one()
+        cpu = time.process_time() - cpu_before
+    if jobs != due:
+        raise SystemExit(f"{due} schedules gave {jobs} jobs")
+    return {"enqueued": jobs, "seconds": round((last_at - due_at) / 1e6, 1), "cpu_seconds": round(cpu, 1)}
+
+
 def clean_up(url, rows):
     old = {"phase": "expired", "name": "noop", "lane": "-noop", "arguments": "{}"}
     old |= dict.fromkeys(("sort_key", "created_at", "perform_at", "finished_at"), 1)
@@ -132,11 +211,13 @@ def clean_up(url, rows):
     return {"rows": rows, "seconds": round(took, 1), **{f"other_job_{name}": ms for name, ms in in_ms(waits).items()}}
 
 
-def measure(kind, cleanup_rows):
+def measure(kind, cleanup_rows, set_count):
     with empty_databases(kind) as create:
         for policy, (options, expected) in POLICIES.items():
             yield f"catch-up {policy}", catch_up(create(f"catch_up_{policy}"), options, expected)
         yield from idle(create("idle")).items()
+        if set_count:
+            yield from many(create("many"), set_count)
         if cleanup_rows:
             yield "clean-up", clean_up(create("clean_up"), cleanup_rows)
 
@@ -148,12 +229,13 @@ def main():
     parser.add_argument("--db", choices=DATABASES, nargs="+", action="extend", help="default: all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure there")
     parser.add_argument("--cleanup-rows", type=int, default=500_000, metavar="N", help="default: 500,000; 0 to skip")
+    parser.add_argument("--set", type=int, default=100_000, metavar="N", help="default: 100,000; 0 to skip")
     arguments = parser.parse_args()
     logging.getLogger("workhorse.schedules").setLevel(logging.ERROR)  # Each catch-up warns of what it drops.
 
     results = {}
     for kind in arguments.db or DATABASES:
-        for name, figures in measure(kind, arguments.cleanup_rows):
+        for name, figures in measure(kind, arguments.cleanup_rows, arguments.set):
             results.setdefault(kind, {})[name] = figures
             shown = "  ".join(f"{label} {value:,}" for label, value in figures.items())
             print(f"{kind:9} {name:18} {shown}", flush=True)

@@ -191,7 +191,7 @@ class Workhorse(Declaring):
 
     @property
     def schedules(self) -> Schedules:
-        return Schedules(*self._operating())
+        return Schedules(self._connect(), self.registry)
 
     @property
     def workers(self) -> Workers:
@@ -209,7 +209,7 @@ class Workhorse(Declaring):
         """Returns what the metrics are made of."""
         summary, totals, kinds = self.reports.summary(), self.reports.totals(), [one.kind for one in self.problems()]
         queues = self.queues.busiest(limit=most_queues)
-        return Figures(summary, totals, kinds, self.workers.list(), queues, self.schedules.list())
+        return Figures(summary, totals, kinds, self.workers.list(), queues, self.schedules.notable(others=0))
 
     def _operating(self) -> tuple[Store, Callable[[], None]]:
         link = self._connect()

@@ -22,7 +22,7 @@ from workhorse.model.times import Duration, brief, has_unit, seconds
 from workhorse.ops.base import Operations
 from workhorse.ops.jobs import Jobs
 from workhorse.ops.reports import Reports
-from workhorse.schedules.operations import Schedules
+from workhorse.schedules import notable
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,8 @@ def detect_stale_jobs(
 def detect_late_schedules(threshold: float | str = 60, keys: list[str] | None = None) -> None:
     """Raise if a schedule's occurrence has been due for longer than `threshold`. With `keys`, only those count."""
     limit, now = seconds(threshold, "threshold"), _operations(Reports).now()
-    schedules = {schedule.key: schedule for schedule in _operations(Schedules).list()}
+    found = current_job()._attempt.context.store.read(notable.read, also=keys or ())
+    schedules = {schedule.key: schedule for schedule in found}
     for key in sorted(set(keys or ()).difference(schedules)):
         log.warning("%s", unknown("schedule", key, schedules))
     late = [

@@ -119,12 +119,7 @@ class Declaring(ABC):
     ) -> None:
         """Run a job by `cron`, or `every` so long after its last run. `params` are its arguments."""
         with self._declaring(key):
-            refuse_unknown("option", options, [*ScheduleOptions.__annotations__, "params"])
-            if isinstance(job, Call):
-                raise InvalidInput("give the job itself, not a call, and its arguments as params={...}")
-            definition = definition_of(job, self.registry)
-            arguments = definition.encode({} if params is None else params)
-            declared = declaration.declare(definition.name, arguments, definition.options, options)
+            declared = declare_job(self.registry, job, params, options)
             self.registry.alerting.set_for_schedule(key, alert_to=options.get("alert_to"))
             self.registry.add_schedule(key, declared, options)
 
@@ -193,6 +188,18 @@ class Declaring(ABC):
         with self.registry.changing():
             callbacks.append(callback)
         return callback
+
+
+def declare_job(
+    registry: Registry, job: str | Callable[..., Any], params: Mapping[str, Any] | None, options: ScheduleOptions
+) -> declaration.ScheduleDeclaration:
+    """Checks a schedule of a Python job."""
+    refuse_unknown("option", options, [*ScheduleOptions.__annotations__, "params"])
+    if isinstance(job, Call):
+        raise InvalidInput("give the job itself, not a call, and its arguments as params={...}")
+    definition = definition_of(job, registry)
+    arguments = definition.encode({} if params is None else params)
+    return declaration.declare(definition.name, arguments, definition.options, options)
 
 
 def _flag(options: dict[str, Any], name: str, default: bool) -> bool:

@@ -153,7 +153,7 @@ def test_a_row_is_retired_after_a_day_and_can_come_back(app, other_app):
     age_schedule(app, "nightly", DAY - timedelta(minutes=1), "declared_at")
     noop_job(other_app)
     drain(other_app)
-    assert [problem.kind for problem in app.problems()] == ["no_worker"]
+    assert [problem.kind for problem in app.problems()] == ["schedule_removed"]
 
     app.schedules.pause("nightly", "not needed")
     age_schedule(app, "nightly", timedelta(minutes=15), "declared_at")

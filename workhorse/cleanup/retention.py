@@ -46,7 +46,7 @@ def _states_of_scheduled_jobs(conn: Connection) -> set[str]:
     """A paused schedule counts too: whoever pauses the clean-up does not expect jobs to be deleted meanwhile."""
     covered: set[str] = set()
     mentions = select(schedules.c.name).where(schedules.c.declaration.contains(CLEANUP_JOB))
-    for key in conn.execute(mentions).scalars().all():
+    for key in conn.execute(schedule_rows.only_declared(conn, mentions)).scalars().all():
         with contextlib.suppress(NotFound):  # It has just been forgotten.
             schedule = schedule_rows.get(conn, key)
             if schedule.damage:  # Nobody can tell what it would keep.

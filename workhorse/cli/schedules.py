@@ -1,5 +1,6 @@
 """`workhorse schedules`."""
 
+import contextlib
 import json
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -18,6 +19,7 @@ from workhorse.cli.common import (
     instant,
     mention_older_file,
     operator_app,
+    settings,
 )
 from workhorse.model.errors import InvalidInput
 from workhorse.model.text import counted, masked
@@ -27,26 +29,33 @@ if TYPE_CHECKING:
     from workhorse.history.records import Run
     from workhorse.model.records import Schedule, WorkerInfo
 
-commands = Commands("List, pause, run and preview schedules.", "schedules list", "schedules preview '0 8 * * 1-5'")
+commands = Commands("List, set, pause, run and preview schedules.", "schedules list", "schedules preview '0 8 * * 1-5'")
 
 Key = Annotated[str, Argument(metavar="KEY")]
 
 
 @commands.add("list", "schedules list --match backup")
-def list_schedules(ctx: Context, match: Match = None, limit: Limit = 100, as_json: AsJson = False) -> None:
+def list_schedules(
+    ctx: Context,
+    match: Match = None,
+    limit: Limit = 100,
+    after: Annotated[str | None, Option(metavar="KEY", help="Only those whose key sorts after this.")] = None,
+    as_json: AsJson = False,
+) -> None:
     """List schedules, with their next and their last run."""
     from workhorse.model.words import schedule_word
     from workhorse.schedules.operations import is_undeclared
 
     app = operator_app(ctx)
-    found, now, fleet = app.schedules.list(limit=limit + 1, match=match), app.reports.now(), app.workers.list()
+    found = app.schedules.list(limit=limit + 1, after=after, match=match)
+    now, fleet = app.reports.now(), app.workers.list()
 
     def row(schedule: "Schedule") -> tuple[object, ...]:
         next_at = schedule.next_at
         upcoming = f"in {brief(next_at - now)}" if next_at > now else f"{brief(now - next_at)} ago"
         upcoming = "at boot" if schedule.declaration.is_at_boot else upcoming
         last = f"{schedule.recent[-1]} {output.age(schedule.last_finished_at, now)} ago" if schedule.recent else None
-        remark = "no running worker has it; " * is_undeclared(schedule.key, fleet)
+        remark = "no running worker has it; " * is_undeclared(schedule, fleet)
         detail = schedule.damage or schedule.pause or last or "no run yet"
         return schedule.key, schedule_word(schedule, now), _when(schedule), upcoming, f"{remark}{detail}"
 
@@ -74,11 +83,11 @@ def _as_json(schedule: "Schedule", now: datetime, fleet: "list[WorkerInfo]") -> 
     options = {name: getattr(schedule.declaration.options, name) for name in ("queue", "priority", "description")}
     declared["params"] = masked(json.loads(declared.pop("arguments")))
     declared["dst_gap"] = schedule.declaration.dst_gap
-    for name in ("options", "stored_dst_gap", "has_default_dst_gap"):
+    for name in ("options", "stored_dst_gap", "has_default_dst_gap", "own_options"):
         declared.pop(name, None)
     if schedule.declaration.is_at_boot:
         fields["next_at"] = None
-    return fields | declared | options | {"undeclared": is_undeclared(schedule.key, fleet)}
+    return fields | declared | options | {"undeclared": is_undeclared(schedule, fleet)}
 
 
 @commands.add("show", "schedules show backup", "schedules show backup --limit 100 --json")
@@ -95,6 +104,8 @@ def show(ctx: Context, key: Key, limit: Limit = 20, as_json: AsJson = False) -> 
     about = {"key": key, "state": schedule_word(schedule, now), "job": schedule.declaration.job}
     about |= {"program": schedule.declaration.program or "", "command": schedule.declaration.command or ""}
     upcoming = "at boot" if schedule.declaration.is_at_boot else output.stamp(schedule.next_at)
+    if schedule.set_at_run_time:
+        about |= {"set": "at run time", "params": json.dumps(masked(json.loads(schedule.declaration.arguments)))}
     times = {"when": _when(schedule), "next": upcoming}
     output.show_fields((about | times | {"pause": schedule.pause, "damage": schedule.damage}).items())
     if runs:
@@ -162,6 +173,53 @@ def run(
         rest = f"; {count - 1:,} more will follow, one at a time" if count > 1 else ""
         output.say(f"schedule {key}: enqueued as job {receipt.id}{rest}")
     mention_older_file(ctx, output.warn)  # Else a command that was just mended seems to fail again.
+
+
+@commands.add(
+    "set",
+    """schedules set report-7 shop.send_report '{"id": 7}' --cron '0 7 * * mon' --timezone Europe/Zurich""",
+    "schedules set report-7 --cron '0 9 * * mon'",
+)
+def set_schedule(
+    ctx: Context,
+    key: Key,
+    job: Annotated[str | None, Argument(metavar="[JOB]", help="Without it, only the time changes.")] = None,
+    params: Annotated[str, Argument(metavar="[JSON]", help="The job's arguments, by name.")] = "{}",
+    cron: Annotated[str | None, Option("--cron", metavar="CRON", help="In quotes.")] = None,
+    every: Annotated[str | None, Option(metavar="DURATION", help="This long after each run's end.")] = None,
+    timezone: Annotated[str | None, Option(metavar="ZONE", help="By default, this host's.")] = None,
+    queue: Annotated[str | None, Option(metavar="NAME", help="The queue of its runs.")] = None,
+    catch_up: Annotated[Literal["run_once", "run", "skip"] | None, Option(help="For missed occurrences.")] = None,
+    grace: Annotated[str | None, Option(metavar="DURATION", help="With skip: how late a run may be.")] = None,
+    overlap: Annotated[Literal["wait", "allow", "skip"] | None, Option(help="If a run has not ended.")] = None,
+) -> None:
+    """Create or change a schedule that no code declares. It outlives deploys."""
+    given = {"queue": queue, "catch_up": catch_up, "grace": grace, "overlap": overlap}
+    options: Any = {name: value for name, value in given.items() if value is not None}
+    if job is not None:
+        app = ctx.with_resource(contextlib.closing(settings(ctx).full_app()))
+        values = app.registry.find(job).codec.decode(params.encode(errors="surrogateescape"))
+        options |= {"cron": cron, "every": every, "timezone": timezone}
+        app.schedules.set(key, job, params=values, **options)
+    elif options or (cron, every, timezone) == (None, None, None):
+        raise InvalidInput("give the JOB, or change only the time with --cron, --every or --timezone")
+    else:
+        app = operator_app(ctx)
+        app.schedules.set_time(key, cron=cron, every=every, timezone=timezone)
+    schedule = app.schedules.get(key)
+    output.say(f"schedule {key}: {_when(schedule)}, next at {output.stamp(schedule.next_at)}")
+
+
+@commands.add("remove", "schedules remove report-7")
+def remove(ctx: Context, key: Key) -> None:
+    """Delete a schedule that was set at run time. Its jobs stay."""
+    schedules = operator_app(ctx).schedules
+    if not schedules.get(key).set_at_run_time:
+        from workhorse.schedules.run_time import is_declared
+
+        raise is_declared(key)
+    schedules.forget(key)  # Unlike `remove`, this is noted in the action log.
+    output.say(f"schedule {key}: removed")
 
 
 @commands.add("forget", "schedules forget old_export")

@@ -2,23 +2,26 @@
 
 from datetime import datetime
 
-from workhorse.db.connection import Connection
+from workhorse.db.connection import Connection, batches
 from workhorse.history import activity, deploys, outages, summaries
-from workhorse.history.records import Timeline, Track
+from workhorse.history.records import Run, Timeline, Track
 from workhorse.model.errors import InvalidInput
 from workhorse.model.records import Schedule
 from workhorse.model.times import from_micros, to_micros
-from workhorse.schedules import catch_up, past_runs, schedule_rows
+from workhorse.schedules import catch_up, notable, past_runs, schedule_rows
 from workhorse.tables import rows
 
 # Finding an occurrence is slow, so the schedules share a budget. Each gets between these two numbers.
 _COMING_IN_ALL, _FEWEST_COMING, _MOST_COMING = 2_000, 4, 200
+_MOST_SET_AT_RUN_TIME = 50
 
 
-def read(conn: Connection, start: datetime, end: datetime) -> Timeline:
+def read(conn: Connection, start: datetime, end: datetime, match: str | None = None) -> Timeline:
     now, span = from_micros(rows.now(conn)), (to_micros(start), to_micros(end))
-    runs, schedules = past_runs.between(conn, *span), schedule_rows.page(conn, None, None, None)
-    active = [one for one in schedules if not (one.pause or one.retired or one.damage)]
+    runs, schedules = dict[str, list[Run]](), notable.read(conn, others=_MOST_SET_AT_RUN_TIME, match=match)
+    for keys in batches([one.key for one in schedules]):
+        runs |= past_runs.between(conn, keys, *span)
+    active = [one for one in schedules if not (one.pause or one.removed_at or one.damage)]
     alike = {(one.declaration.timing, one.next_at): one for one in active}
     most = min(max(_COMING_IN_ALL // max(len(alike), 1), _FEWEST_COMING), _MOST_COMING)
     by_timing = {timing: _coming(one, start, end, now, most) for timing, one in alike.items()}

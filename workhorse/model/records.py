@@ -274,7 +274,7 @@ class Schedule(msgspec.Struct, frozen=True):
 
     def lateness(self, now: datetime) -> timedelta:
         """How long an occurrence has been due without becoming a job. A pause does not count."""
-        at_rest = self.pause or self.retired or (self.declaration.every and self.open_runs)
+        at_rest = self.pause or self.removed_at or (self.declaration.every and self.open_runs)
         return timedelta() if at_rest else max(now - max(self.next_at, self.resumed_at or self.next_at), timedelta())
 
 

@@ -70,12 +70,15 @@ class Reports(Operations):
         now = self._store.read(rows.now)
         return self._store.read(deploys.between, now - round(checked_range(since) * SECOND), now)
 
-    def timeline(self, start: datetime, end: datetime) -> Timeline:
-        """Each schedule's past, missed and coming runs in a range of time, with the outages and deploys."""
+    def timeline(self, start: datetime, end: datetime, *, match: str | None = None) -> Timeline:
+        """Each schedule's past, missed and coming runs in a range of time, with the outages and deploys.
+
+        Of the schedules that were set at run time it has only some. `match` finds others by a part of their key.
+        """
         start, end = aware(start, "start"), aware(end, "end")
         if end <= start:
             raise InvalidInput("a timeline's end must be after its start")
-        return self._store.read(timeline.read, start, end)
+        return self._store.read(timeline.read, start, end, match)
 
     def record_past(
         self,

@@ -54,6 +54,7 @@ SEVERITIES: dict[str, Severity] = {
     "queue_paused": "notice",
     "name_paused": "notice",
     "schedule_paused": "notice",
+    "schedule_removed": "notice",
     "notifier_down": "notice",
     "no_cleanup": "notice",
 }

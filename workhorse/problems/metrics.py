@@ -128,7 +128,9 @@ def _queues(figures: Figures) -> Iterator[Metric]:
 
 def _schedules(figures: Figures) -> Iterator[Metric]:
     now, active = figures.summary.now, [one for one in figures.schedules if not one.retired]
-    yield _gauge("schedules", "Schedules that are not retired.", len(active))
+    yield _gauge(
+        "schedules", "Declared schedules that are not retired.", sum(not one.set_at_run_time for one in active)
+    )
 
     def worst_first(schedule: Schedule) -> tuple[int, int]:
         # Whole minutes, so that a schedule that is only just due does not push another's series out.

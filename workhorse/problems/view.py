@@ -19,7 +19,7 @@ from workhorse.model.records import Job, Override, Pause, QueueStatus, Schedule,
 from workhorse.model.states import HELD
 from workhorse.model.times import brief, from_micros
 from workhorse.problems.trends import Meter, longest_waits
-from workhorse.schedules import schedule_rows
+from workhorse.schedules import notable
 from workhorse.schedules.declaration import COMMAND_PREFIX
 from workhorse.stacks import mailboxes as stacks
 from workhorse.stacks.records import Stack
@@ -65,7 +65,9 @@ class SystemView:
 
     @cached_property
     def schedules(self) -> list[Schedule]:
-        return schedule_rows.page(self.conn, None, None, None)
+        """All that are declared, and those set at run time that may have a problem or had one."""
+        told_of = (entry.problem.schedule for entry in self.announced.values())
+        return notable.read(self.conn, also=filter(None, told_of))
 
     @cached_property
     def held_batches(self) -> list[Batch]:

@@ -91,6 +91,7 @@ class ScheduleDeclaration(msgspec.Struct, frozen=True, kw_only=True, omit_defaul
     # take the same declaration for a conflict. This says that it was not given, and is no part of the fingerprint.
     has_default_dst_gap: bool = False
     for_host: str | None = None  # With `per_host`, the one host that declares it.
+    own_options: tuple[str, ...] = ()  # If it was set at run time: those of `options` that are not the job's.
     # These two are only displayed. Nothing is ever run from a row.
     program: str | None = None
     command: str | None = None
@@ -132,6 +133,11 @@ class ScheduleDeclaration(msgspec.Struct, frozen=True, kw_only=True, omit_defaul
         most, calendar = timedelta(seconds=self.jitter), self.calendar
         share = random.Random(f"{key} {occurrence.timestamp()}").random()
         return share * (min(most, calendar.after(occurrence) - occurrence) if calendar else most)
+
+    def following(self, of_job: JobOptions) -> "ScheduleDeclaration":
+        """Returns a copy with the options that its job has now, except for its own."""
+        own = {name: getattr(self.options, name) for name in self.own_options}
+        return msgspec.structs.replace(self, options=msgspec.structs.replace(of_job, **own))
 
     def showing(self, command: Command) -> "ScheduleDeclaration":
         """Returns a copy with as much of the command as may be displayed."""

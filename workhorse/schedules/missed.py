@@ -11,17 +11,20 @@ from workhorse.problems.jobs import RECENT
 from workhorse.problems.kinds import Problem
 from workhorse.problems.remedies import command, some
 from workhorse.problems.view import SystemView
-from workhorse.schedules import catch_up, past_runs
+from workhorse.schedules import catch_up, past_runs, schedule_rows
 from workhorse.schedules.lateness import REACTION_TIME
 
 _SHOWN_AT_LEAST = timedelta(hours=1)
 _MOST_DETAILS = 5
+_MOST_READ = 200  # Of the schedules that were set at run time.
 
 
 def find(view: SystemView) -> Iterator[Problem]:
     """One outage drops the occurrences of many schedules, so there is one problem for each reason."""
     dropped = past_runs.dropped(view.conn, RECENT)
     schedules = view.schedules if dropped else []
+    unread = sorted({one.schedule for one in dropped} - {one.key for one in schedules})
+    schedules = [*schedules, *schedule_rows.some(view.conn, unread[:_MOST_READ])]
     active = {one.key: one for one in schedules if not (one.removed_at or one.pause or one.damage)}
     missed = [one for one in dropped if one.schedule in active and _matters(one, active[one.schedule], view)]
     for reason in {one.reason for one in missed}:

@@ -1,30 +1,110 @@
-"""Looking at schedules, and steering them. None of this needs the application's code."""
+"""Looking at schedules, and steering them. Only `set` needs the application's code."""
 
 import builtins
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
+from functools import partial
+from typing import Any, TypeAlias, Unpack
 
+from workhorse.batches.block import filling
 from workhorse.core import action_log
 from workhorse.core.liveness import worker_rows
 from workhorse.db.connection import Connection
+from workhorse.declaring import declare_job
 from workhorse.history.records import Run
-from workhorse.model.errors import InvalidInput, Refused
+from workhorse.model.errors import InvalidInput, NotFound, Refused
 from workhorse.model.records import Count, Enqueued, ResumePreview, Schedule, WorkerInfo
 from workhorse.model.text import checked_name
 from workhorse.model.times import Duration, aware, from_micros
 from workhorse.ops.base import Operations, checked_limit, current_actor, pause_terms
-from workhorse.schedules import catch_up, make_ups, past_runs, runs, schedule_rows
+from workhorse.ops.link import Link
+from workhorse.registry import Registry
+from workhorse.schedules import catch_up, make_ups, notable, past_runs, run_time, runs, schedule_rows
 from workhorse.schedules.catch_up import Position
-from workhorse.schedules.declaration import name_on_host
+from workhorse.schedules.declaration import ScheduleOptions, name_on_host
 from workhorse.schedules.schedule_rows import LockedSchedule
 from workhorse.tables import rows
+from workhorse.transactions.destinations import Destination
 
 MOST_IN_A_RANGE = 1_000
+
+_Change: TypeAlias = Callable[[Connection], bool | Refused]
 
 
 class Schedules(Operations):
     """`app.schedules`."""
+
+    def __init__(self, link: Link, registry: Registry) -> None:
+        super().__init__(link.store, link.announce)
+        self._link, self._registry = link, registry
+
+    def set(
+        self,
+        key: str,
+        job: str | Callable[..., Any],
+        *,
+        params: Mapping[str, Any] | None = None,
+        session: Any = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> None:
+        """Create or change a schedule that no code declares. Like an enqueue, it follows the caller's transaction."""
+        self._change(self._setting(key, job, params, options), session)
+
+    async def set_async(
+        self,
+        key: str,
+        job: str | Callable[..., Any],
+        *,
+        params: Mapping[str, Any] | None = None,
+        session: Any = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> None:
+        """Like `set`, without blocking the event loop. `session=` may be an AsyncSession or AsyncConnection."""
+        await self._change_async(self._setting(key, job, params, options), session)
+
+    def remove(self, key: str, *, session: Any = None) -> bool:
+        """Delete a schedule that `set` has made, and return whether there was one. Its jobs stay."""
+        return self._change(partial(run_time.remove, key=self._own_key(key)), session)
+
+    async def remove_async(self, key: str, *, session: Any = None) -> bool:
+        return await self._change_async(partial(run_time.remove, key=self._own_key(key)), session)
+
+    def set_time(
+        self, key: str, *, cron: str | None = None, every: Duration | None = None, timezone: str | None = None
+    ) -> None:
+        """Change when a schedule that `set` has made runs. What is not given stays as it is."""
+        self._store.write(run_time.set_time, self._key(key), cron, every, timezone, current_actor())
+
+    def _setting(
+        self, key: str, job: str | Callable[..., Any], params: Mapping[str, Any] | None, options: ScheduleOptions
+    ) -> _Change:
+        key = self._own_key(key)
+        try:
+            new = run_time.checked(declare_job(self._registry, job, params, options), options)
+        except (InvalidInput, NotFound) as error:
+            raise type(error)(f"schedule {key!r}: {error}") from None
+        return partial(run_time.put, key=key, new=new)
+
+    def _own_key(self, key: str) -> str:
+        if checked_name(key, "a schedule's key") in self._registry.schedules:
+            raise run_time.is_declared(key)
+        return key
+
+    def _change(self, change: _Change, session: Any) -> bool:
+        destination = self._destination(session)
+        destination.refuse_if_async()
+        return _unless_refused(destination.change(change))
+
+    async def _change_async(self, change: _Change, session: Any) -> bool:
+        destination = self._destination(session)
+        return _unless_refused(await destination.call_async(partial(destination.change, change)))
+
+    def _destination(self, session: Any) -> Destination:
+        destination, block = self._link.destination(session), filling.get()
+        if block and session is None and block.is_open_in(destination.store):
+            return block.destination(destination, as_member=False)  # On SQLite, the block holds the write lock.
+        return destination
 
     def get(self, key: str) -> Schedule:
         return self._store.read(schedule_rows.get, self._key(key))
@@ -34,6 +114,13 @@ class Schedules(Operations):
     ) -> builtins.list[Schedule]:
         """By key. `match` is any part of the key."""
         return self._store.read(schedule_rows.page, after, checked_limit(limit), match)
+
+    def notable(self, *, others: int = 100, match: str | None = None) -> builtins.list[Schedule]:
+        """Every declared schedule. Of those set at run time, some that may need attention, and the first `others`.
+
+        Unlike `list`, it takes no longer however many were set.
+        """
+        return self._store.read(notable.read, others=checked_limit(others), match=match)
 
     def pause(self, key: str, reason: str | None = None, *, duration: Duration | None = None) -> None:
         """No further occurrence becomes a job. A job that exists already still runs.
@@ -82,7 +169,7 @@ class Schedules(Operations):
         return started
 
     def forget(self, key: str) -> None:
-        """Delete the row of a schedule that is no longer declared. Its jobs stay."""
+        """Delete the row of a schedule that is no longer declared, or was set at run time. Its jobs stay."""
         key = self._key(key)
 
         def delete(conn: Connection) -> None:
@@ -100,10 +187,16 @@ class Schedules(Operations):
         return here if self._store.read(schedule_rows.existing, [given, here]) == {here} else given
 
 
-def is_undeclared(key: str, workers: Iterable[WorkerInfo]) -> bool:
+def _unless_refused(outcome: bool | Refused) -> bool:
+    if isinstance(outcome, Refused):
+        raise outcome
+    return outcome
+
+
+def is_undeclared(schedule: Schedule, workers: Iterable[WorkerInfo]) -> bool:
     """Workers run, and none declares it. While none runs, nobody can tell."""
     running = [worker for worker in workers if worker.state == "running"]
-    return bool(running) and not any(key in worker.schedules for worker in running)
+    return bool(running) and not (schedule.set_at_run_time or any(schedule.key in one.schedules for one in running))
 
 
 def _run_range(conn: Connection, key: str, first: datetime, last: datetime, actor: str) -> tuple[Enqueued, int]:

@@ -14,12 +14,12 @@ from sqlalchemy import Select, case, delete, exists, func, insert, select, updat
 from workhorse.core.expressions import job
 from workhorse.db.connection import BATCH, Connection, batches
 from workhorse.history.records import MADE_UP, MISSED, NOT_FIRED, OUTAGE, Dropped, Run
-from workhorse.model.states import state_of
+from workhorse.model.states import EXPIRED, state_of
 from workhorse.model.text import MAX_NAME, storable
 from workhorse.model.times import MINUTE, SECOND, from_micros, to_micros
 from workhorse.schedules.declaration import ScheduleDeclaration
 from workhorse.tables import rows
-from workhorse.tables.schema import RUN_ENDED, RUN_OPEN, by_run, const, past_runs, schedules
+from workhorse.tables.schema import RUN_ENDED, RUN_OPEN, by_look, by_outcome, by_run, const, past_runs, schedules
 
 row = past_runs.c
 
@@ -27,6 +27,7 @@ KEPT_APART = 200
 _HOUR = 60 * MINUTE
 # A timeline with more entries than this has them merged into so many slices of time.
 _MOST_ENTRIES, _SLICES = 5_000, 100
+_MOST_DROPPED = 5_000
 # What `_record` takes, in its order. `JOB_COLUMNS` are the same of a job's row.
 _ENTRY = ("schedule", "occurrence", "outcome", "job_id", "started_at", "finished_at", "reason")
 _COLUMNS = (*(row[name] for name in _ENTRY), row.duration, row.amount, row.last_occurrence)
@@ -101,10 +102,10 @@ def _unrecorded(conn: Connection, *where: Any, most: int = BATCH) -> list[Run]:
     return sorted(map(of_job, found), key=lambda run: run.job_id or 0)
 
 
-def between(conn: Connection, start: int, end: int) -> dict[str, list[Run]]:
-    """Returns each schedule's runs that touch this range, by occurrence."""
-    unrecorded = _unrecorded(conn, job.occurrence <= end) if start <= rows.now(conn) else []
-    where = (row.occurrence <= end, (row.finished_at >= start) | (row.last_occurrence >= start))
+def between(conn: Connection, keys: Sequence[str], start: int, end: int) -> dict[str, list[Run]]:
+    """Returns the runs that touch this range, by occurrence, for each of up to a batch of schedules."""
+    unrecorded = _unrecorded(conn, job.schedule.in_(keys), job.occurrence <= end) if start <= rows.now(conn) else []
+    where = (row.schedule.in_(keys), row.occurrence <= end, (row.finished_at >= start) | (row.last_occurrence >= start))
     found = conn.execute(select(*_COLUMNS).where(*where).limit(_MOST_ENTRIES + 1)).all()
     if len(found) > _MOST_ENTRIES:
         found = conn.execute(_merged(max((end - start) // _SLICES, 1)).where(*where)).all()
@@ -130,26 +131,40 @@ def dropped(conn: Connection, within: float) -> list[Dropped]:
     """Returns what was dropped in the last so many seconds and not made up, other than by a pause or a slow run."""
     now = rows.now(conn)
     is_recent = row.noted_at.between(now - round(within * SECOND), now)  # Later ones stem from a clock that was ahead.
-    times = (func.min(row.occurrence), func.max(row.last_occurrence), func.max(row.noted_at))
-    query = select(row.schedule, row.reason, func.sum(row.amount), *times).group_by(row.schedule, row.reason)
-    found = conn.execute(query.where(is_recent, *_IS_A_FAULT))
-    return [Dropped(key, why, int(count), *map(from_micros, moments)) for key, why, count, *moments in sorted(found)]
+    columns = (row.schedule, row.reason, row.amount, row.occurrence, row.last_occurrence, row.noted_at)
+    newest = conn.sql.using(select(*columns).where(is_recent, *_IS_A_FAULT), by_outcome).order_by(row.noted_at.desc())
+    entry = newest.limit(_MOST_DROPPED).subquery().c
+    times = (func.min(entry.occurrence), func.max(entry.last_occurrence), func.max(entry.noted_at))
+    query = select(entry.schedule, entry.reason, func.sum(entry.amount), *times).group_by(entry.schedule, entry.reason)
+    found = sorted(conn.execute(query))
+    return [Dropped(key, why, int(count), *map(from_micros, moments)) for key, why, count, *moments in found]
 
 
-def missed_since_last_run(conn: Connection) -> set[str]:
-    """Returns the schedules that `dropped` would list for an occurrence after their last run."""
+def lately_expired(conn: Connection, most: int) -> list[str]:
+    """Returns the schedules of the latest runs that have expired."""
+    query = select(row.schedule).where(row.outcome == EXPIRED).order_by(row.noted_at.desc()).limit(most)
+    return list(conn.execute(conn.sql.using(query, by_outcome)).scalars())
+
+
+def missed_since_last_run(conn: Connection, keys: Sequence[str]) -> set[str]:
+    """Returns those of the schedules that `dropped` would list for an occurrence after their last run."""
     schedule = schedules.c
     since = exists().where(row.schedule == schedule.name, row.occurrence > func.coalesce(schedule.last_finished_at, 0))
-    query = select(schedule.name).where(
-        schedule.last_dropped.is_not(None), since.where(*_IS_A_FAULT, row.noted_at <= conn.sql.now)
-    )
-    return set(conn.execute(query).scalars())
+    query = select(schedule.name).where(since.where(*_IS_A_FAULT, row.noted_at <= conn.sql.now))
+    return {key for batch in batches(keys) for key in conn.execute(query.where(schedule.name.in_(batch))).scalars()}
 
 
 def crowded(conn: Connection) -> list[str]:
-    """Returns the schedules that have enough entries to merge."""
+    """Returns the schedules that have enough entries to merge.
+
+    Of those that were set at run time, it looks only at the ones with the latest entries, since these run most often.
+    """
+    declared = conn.sql.using(select(schedules.c.name).where(schedules.c.look_at.is_(None)), by_look)
+    latest = select(row.schedule).order_by(row.id.desc()).limit(BATCH)
+    keys = sorted({key for query in (declared, latest) for key in conn.execute(query).scalars()})
     query = select(row.schedule).where(row.is_merged == 0).group_by(row.schedule)
-    return list(conn.execute(query.having(func.count() > KEPT_APART * 3 // 2)).scalars())
+    query = query.having(func.count() > KEPT_APART * 3 // 2)
+    return [key for batch in batches(keys) for key in conn.execute(query.where(row.schedule.in_(batch))).scalars()]
 
 
 def merge_old(conn: Connection, key: str) -> bool:

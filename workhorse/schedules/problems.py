@@ -26,7 +26,8 @@ _DESERTED_AFTER = timedelta(microseconds=schedule_rows.RETIRE_AFTER)
 
 
 def find(view: SystemView) -> Iterator[Problem]:
-    active = [schedule for schedule in view.schedules if not schedule.retired]
+    yield from (_removed(schedule) for schedule in view.schedules if schedule.removed_at and not schedule.retired)
+    active = [schedule for schedule in view.schedules if not schedule.removed_at]
     wanted = {id for schedule in active for id in _runs_to_read(schedule, view) if id}
     runs: dict[int | None, Job] = {job.id: job for job in job_queries.get(view.conn, wanted)}
     lateness, found = Lateness(view), list[Problem]()
@@ -45,10 +46,14 @@ def _problems_of(
     if schedule.damage:
         cause = "Its row was changed by hand, or names a time zone that this host does not know."
         remedy = f"Restart a worker that has it, which writes the row anew: {command('soft-restart')}."
+        if schedule.set_at_run_time:
+            remedy = f"Set it again, or {command('schedules remove {}', schedule.key)}."
         yield _about(schedule, "schedule_damaged", f"cannot be read: {schedule.damage}", cause, remedy)
         return
     declarers = [worker for worker in view.running if schedule.key in worker.schedules]
     yield _conflict(schedule, declarers)
+    if schedule.set_at_run_time:
+        declarers = view.running  # Any worker fires it.
     if schedule.pause:
         yield paused("schedule", schedule.key, schedule.key, schedule.pause, view.now)
         return
@@ -63,7 +68,7 @@ def _problems_of(
 
 def _deserted(active: list[Schedule], late_since: list[datetime], view: SystemView) -> Iterator[Problem]:
     """Reports that no worker fires schedules. A day of that must not look healthy, even if none has fallen due."""
-    last_seen = max((schedule.declared_at for schedule in active), default=view.now)
+    last_seen = max((schedule.declared_at for schedule in active if not schedule.set_at_run_time), default=view.now)
     if late_since or view.now - last_seen > _DESERTED_AFTER:
         count, since = len(late_since or active), min(late_since, default=last_seen)
         summary = f"no worker is running, so {counted(count, 'schedule')} cannot fire"
@@ -88,6 +93,12 @@ def _about(schedule: Schedule, kind: str, what: str, cause: str, remedy: str, **
 
 def _run_now(schedule: Schedule) -> str:
     return command("schedules run {}", schedule.key)
+
+
+def _removed(schedule: Schedule) -> Problem:
+    what, cause = "is no longer declared, and does not run", "Its application has started without it."
+    remedy = f"Put it back, or {command('schedules forget {}', schedule.key)}. It retires by itself after a day."
+    return _about(schedule, "schedule_removed", what, cause, remedy, since=schedule.removed_at)
 
 
 def _ahead(schedule: Schedule, view: SystemView) -> Problem:

@@ -14,7 +14,7 @@ from workhorse.core.liveness import worker_rows
 from workhorse.db.connection import Connection, batches
 from workhorse.model.applications import Application
 from workhorse.model.definitions import COMMAND_PREFIX
-from workhorse.schedules.schedule_rows import LockedSchedule
+from workhorse.schedules.schedule_rows import LockedSchedule, only_declared
 from workhorse.tables import rows
 from workhorse.tables.schema import applications, schedules
 
@@ -41,7 +41,8 @@ def note_removed(conn: Connection, ours: Application, declared: Collection[str])
     Returns whether to call it again soon, as when the workers of the release before have yet to leave.
     """
     now, owners = rows.now(conn), {digest: _decoded(text) for digest, text in conn.execute(select(applications))}
-    stored = conn.execute(select(row.name, row.declared_by, row.declared_at, row.undeclared_at)).all() if owners else []
+    query = only_declared(conn, select(row.name, row.declared_by, row.declared_at, row.undeclared_at))
+    stored = conn.execute(query).all() if owners else []
     # A command's name goes with its schedule, so its absence does not point to another application.
     nearly_ours = {digest: owner for digest, owner in owners.items() if owner and ours.is_release_of(owner, removed=1)}
     surely_ours = {digest for digest, owner in nearly_ours.items() if ours.is_release_of(owner)}

@@ -1,12 +1,12 @@
 """A schedule's runs: turning occurrences into jobs, and counting how they ended."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Container, Mapping
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import exists, null, select, update
+from sqlalchemy import exists, func, null, select, update
 
 from workhorse.core import action_log
 from workhorse.core.enqueue import NewJob
@@ -16,6 +16,7 @@ from workhorse.db.dialects.base import Dialect
 from workhorse.history import outages
 from workhorse.history.records import MISSED, NOT_FIRED, OUTAGE, PAUSED, SLOW_RUN, Run
 from workhorse.limits import steering
+from workhorse.model.definitions import JobDefinition
 from workhorse.model.errors import Refused
 from workhorse.model.records import Enqueued
 from workhorse.model.states import FAILED, SUCCEEDED
@@ -24,25 +25,49 @@ from workhorse.schedules import catch_up, make_ups, past_runs, schedule_rows
 from workhorse.schedules.catch_up import Position
 from workhorse.schedules.schedule_rows import LockedSchedule, row
 from workhorse.tables import rows
-from workhorse.tables.schema import RUN_ENDED, RUN_OPEN, by_run, const, jobs
+from workhorse.tables.schema import RUN_ENDED, RUN_OPEN, by_look, by_run, const, jobs
 
 _RECENT_RUNS = 20
 _ROUTINE_DELAY = timedelta(hours=1)
+_LOOK_AT_PAUSED_EVERY, _LOOK_AT_BUSY_EVERY = timedelta(hours=1), timedelta(minutes=1)
+
+
+def _outlook(sql: Dialect) -> Any:
+    has_ended = _ended(sql).with_only_columns(job.id).limit(1).scalar_subquery()
+    look_at = sql.using(select(func.min(row.look_at)).where(row.look_at.is_not(None)), by_look).scalar_subquery()
+    return select(has_ended, look_at - sql.now)
+
+
+def outlook(conn: Connection) -> tuple[bool, float | None]:
+    """Returns whether a run's end is uncounted, and the seconds until a schedule that was set needs a look, if any."""
+    ((ended_id, wait),) = conn.rows(_outlook)
+    return ended_id is not None, None if wait is None else wait / SECOND
 
 
 def _upcoming(sql: Dialect) -> Any:
     unfinished = exists().where(job.run_status == const(RUN_OPEN), job.schedule == row.name)
     may_fire = (row.paused_at.is_(None) | (row.paused_until <= sql.now), (row.is_exclusive == const(0)) | ~unfinished)
-    regular = select(row.name, row.due_at - sql.now).where(row.due_at <= sql.now + number("horizon"), *may_fire)
+    is_soon = (row.look_at.is_(None), row.due_at <= sql.now + number("horizon"))
+    regular = sql.using(select(row.name, row.due_at - sql.now, row.look_at), by_look).where(*is_soon, *may_fire)
     # The rest of an operator's range has no time of its own. It counts as due since 1970, so it comes first.
-    owed = select(row.name, const(0) - sql.now).where(make_ups.row.schedule == row.name, may_fire[0], ~unfinished)
-    return regular.union_all(owed)
+    # The subquery makes each server begin with the few that are owed, and not with all the schedules.
+    owed = select(row.name, const(0) - sql.now, row.look_at).where(row.name.in_(select(make_ups.row.schedule)))
+    return regular.union_all(owed.where(may_fire[0], ~unfinished))
 
 
-def upcoming(conn: Connection, horizon: float) -> dict[str, float]:
-    """Seconds until each schedule that may fire within `horizon` is due."""
-    found = conn.rows(_upcoming, horizon=round(horizon * SECOND))
-    return {key: wait / SECOND for key, wait in sorted(found, key=lambda one: -one[1])}
+def upcoming(conn: Connection, horizon: float, ours: Container[str] | None = None) -> dict[str, float]:
+    """Seconds until each declared schedule that may fire within `horizon` is due, and each that owes a run.
+
+    With `ours`, the schedules that only others declare are left out.
+    """
+    found = sorted(conn.rows(_upcoming, horizon=round(horizon * SECOND)), key=lambda one: -one[1])
+    return {key: wait / SECOND for key, wait, look_at in found if ours is None or key in ours or look_at is not None}
+
+
+def to_look_at(conn: Connection, within: float, skip: int, most: int) -> list[str]:
+    """Returns schedules that were set at run time and need a look within so many seconds, the most overdue first."""
+    query = select(row.name).where(row.look_at <= conn.sql.now + round(within * SECOND)).order_by(row.look_at)
+    return list(conn.execute(conn.sql.using(query, by_look).limit(skip + most)).scalars())[skip:]
 
 
 def _ended(sql: Dialect) -> Any:
@@ -104,29 +129,43 @@ class Fired(NamedTuple):
     jobs: int
     dropped: dict[str, str]  # For each schedule's key, a sentence on what was dropped.
     damaged: dict[str, str]
+    locked: set[str]  # The schedules that nobody else had locked.
 
 
-def fire(conn: Connection, keys: Collection[str], actor: str) -> Fired:
-    """Turn what is due into jobs. A schedule that another worker has locked is left to that one."""
+def fire(conn: Connection, keys: Collection[str], actor: str, known: Mapping[str, JobDefinition] = {}) -> Fired:
+    """Turn what is due into jobs. A schedule that another worker has locked is left to that one.
+
+    No deploy writes a schedule that was set at run time, so here it takes up the options that its job has in `known`.
+    """
     count, dropped, damaged = 0, {}, {}
     locked = list(schedule_rows.lock(conn, keys, wait=False))
-    all_owed = make_ups.get(conn, [schedule.key for schedule in locked]) if locked else {}
+    if not (ours := [schedule.key for schedule in locked]):
+        return Fired(0, {}, {}, set())
+    now, all_owed, busy = from_micros(rows.now(conn)), make_ups.get(conn, ours), schedule_rows.with_runs(conn, ours)
     for schedule in locked:
         if schedule.damage:
             damaged[schedule.key] = schedule.damage
-            continue
-        now, waits = from_micros(rows.now(conn)), schedule.declaration.waits_for_runs
-        if schedule.is_paused(now):
+        if schedule.damage or schedule.is_paused(now):
+            _put_off(conn, schedule, now)
             continue
         if schedule.row.paused_at:
             _end_pause(conn, schedule, schedule.row.paused_until)
-        if schedule.key in all_owed and not schedule.is_busy(conn):
-            count += _offer_turn(conn, schedule, all_owed[schedule.key], now)
-        if schedule.position.due_at > now or (waits and schedule.is_busy(conn)):
+        if schedule.set_at_run_time and (definition := known.get(schedule.declaration.job)):
+            schedule.redeclare(conn, schedule.declaration.following(definition.options), now)
+        owed, waits = all_owed.get(schedule.key), schedule.declaration.waits_for_runs
+        if owed and schedule.key not in busy and _offer_turn(conn, schedule, owed, now):
+            count += 1
+            busy.add(schedule.key)
+        if schedule.position.due_at > now or (waits and schedule.key in busy):
+            _put_off(conn, schedule, now)
             continue
         plan = catch_up.plan(schedule.declaration, schedule.position, now)
         plan = catch_up.one_at_a_time(plan) if waits else plan
-        if schedule.declaration.overlap == "skip" and schedule_rows.open_run(conn, schedule.key):
+        if (
+            schedule.declaration.overlap == "skip"
+            and schedule.key in busy
+            and schedule_rows.open_run(conn, schedule.key)
+        ):
             skipped = [Run(schedule.key, one, MISSED, reason=SLOW_RUN) for one in plan.run]
             past_runs.add(conn, skipped, noted_at=to_micros(now))
             plan = plan._replace(run=[])
@@ -135,7 +174,22 @@ def fire(conn: Connection, keys: Collection[str], actor: str) -> Fired:
         count += len(plan.run)
         if note := _advance(conn, schedule, plan, actor, declared_at=to_micros(now)):
             dropped[schedule.key] = note
-    return Fired(count, dropped, damaged)
+    return Fired(count, dropped, damaged, set(ours))
+
+
+def _put_off(conn: Connection, schedule: LockedSchedule, now: datetime) -> None:
+    """Takes a schedule that was set at run time, and cannot fire now, out of the way of those that can.
+
+    A resume or the end of its run brings it back at once. Version 0.2 does not know of that, so it is not for ever.
+    """
+    if not schedule.set_at_run_time:
+        return
+    look_at = schedule.position.due_at
+    if pause := rows.to_pause(schedule.row, to_micros(now)):
+        look_at = min(now + _LOOK_AT_PAUSED_EVERY, pause.until or catch_up.NEVER)
+    elif look_at <= now:
+        look_at = now + _LOOK_AT_BUSY_EVERY
+    schedule.save(conn, look_at=to_micros(look_at))
 
 
 def _offer_turn(conn: Connection, schedule: LockedSchedule, owed: make_ups.Owed, now: datetime) -> bool:
@@ -166,8 +220,10 @@ def _advance(
         return None
     since, last_end = schedule.position.due_at, rows.instant(schedule.row.last_finished_at)
     note = plan.describe_dropped(since)
-    # A slow run of a frequent schedule drops some each time. That would bury the operators' entries.
-    if not (last_end and last_end > since and plan.position.next_at - since < _ROUTINE_DELAY):
+    # A slow run of a frequent schedule drops some each time. That would bury the operators' entries, and so
+    # would the many schedules that were set at run time.
+    is_routine = last_end and last_end > since and plan.position.next_at - since < _ROUTINE_DELAY
+    if not (is_routine or schedule.set_at_run_time):
         action_log.add(conn, actor, "catch-up", f"schedule {schedule.key}", note)
     _mark_missed(conn, schedule, plan.dropped)
     schedule.save(conn, plan.position, last_dropped=note, **columns)

@@ -1,26 +1,28 @@
 """Schedule rows. Every change happens under the row's lock, so an occurrence becomes a job exactly once."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
-from sqlalchemy import Select, case, delete, func, select, update
+from sqlalchemy import Select, bindparam, case, delete, func, select, update
 
 from workhorse.core.expressions import job
 from workhorse.db.connection import Connection, batches
+from workhorse.db.dialects.base import Dialect
 from workhorse.model.errors import InvalidInput, NotFound, Refused
 from workhorse.model.records import Schedule
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, HELD, SUCCEEDED
 from workhorse.model.text import MAX_SUMMARY, storable, unknown
-from workhorse.model.times import MINUTE, from_micros, to_micros
+from workhorse.model.times import MINUTE, SECOND, from_micros, to_micros
 from workhorse.schedules import catch_up, make_ups, past_runs
 from workhorse.schedules.catch_up import Position
 from workhorse.schedules.declaration import ScheduleDeclaration, blank_declaration
 from workhorse.tables import rows
-from workhorse.tables.schema import RUN_ENDED, RUN_OPEN, by_run, const, schedules
+from workhorse.tables.schema import RUN_ENDED, RUN_OPEN, by_look, by_run, const, schedules
 
 row = schedules.c
 
@@ -28,6 +30,10 @@ row = schedules.c
 RENEW_EVERY = 5 * MINUTE
 RETIRE_AFTER = 24 * 60 * MINUTE + 2 * RENEW_EVERY
 
+# What `check_at` holds for a schedule whose trouble does not depend on the time.
+FAILING, PAUSED_FOR_GOOD = 0, to_micros(catch_up.NEVER)
+
+_MOST_SUGGESTED = 1_000
 _STATES_BY_LETTER = {state[0]: state for state in (SUCCEEDED, FAILED, EXPIRED, CANCELLED)}
 
 
@@ -63,15 +69,21 @@ class LockedSchedule:
     declaration: ScheduleDeclaration
     position: Position
     damage: str | None
-    row: Any
+    row: Any  # As it was read.
+    saved: dict[str, Any] = field(default_factory=dict)  # The columns that have been written since.
 
     @classmethod
     def of(cls, found: Any) -> "LockedSchedule":
         return cls(found.name, *_decoded(found, with_calendar=True), found)
 
+    @property
+    def set_at_run_time(self) -> bool:
+        return self.row.look_at is not None
+
     def refuse_if_damaged(self) -> None:
         if self.damage:
-            raise Refused(f"schedule {self.key!r} cannot be read ({self.damage}): restart a worker that declares it")
+            remedy = "set it again" if self.set_at_run_time else "restart a worker that declares it"
+            raise Refused(f"schedule {self.key!r} cannot be read ({self.damage}): {remedy}")
 
     def is_paused(self, now: datetime) -> bool:
         return rows.to_pause(self.row, to_micros(now)) is not None
@@ -92,7 +104,54 @@ class LockedSchedule:
 
     def save(self, conn: Connection, position: Position | None = None, **columns: Any) -> None:
         self.position = position or self.position
-        conn.execute(update(schedules).where(row.name == self.key).values(**_stored(self.position), **columns))
+        self.saved |= columns
+        values = _stored(self.position) | columns
+        if self.set_at_run_time:
+            current = SimpleNamespace(**{**self.row._mapping, **self.saved})
+            values = {"look_at": values["due_at"], "check_at": self._check_at(current)} | values
+        conn.run((_update, *values), key=self.key, **{f"new_{name}": value for name, value in values.items()})
+
+    def redeclare(self, conn: Connection, new: ScheduleDeclaration, now: datetime) -> None:
+        if self.damage:
+            position = self.position
+        elif self.declaration != new:
+            position = catch_up.redeclared(self.declaration, new, self.standing(conn, now), now)
+        else:
+            return
+        self.declaration, self.damage = new, None
+        self.save(conn, position, **_as_columns(new))
+
+    def _check_at(self, current: Any) -> int:
+        """Returns from when it may have a problem, if its row stays as `current`."""
+        failures = current.failures_in_a_row
+        if failures and failures >= catch_up.failures_before_alert(self.declaration, self.position.next_at):
+            at = FAILING
+        else:
+            at = _first_doubt(self.declaration, self.position, current.last_success_at or current.created_at)
+        return at if current.paused_at is None else max(at, current.paused_until or PAUSED_FOR_GOOD)
+
+
+def _update(sql: Dialect, *names: str) -> Any:
+    values = {name: bindparam(f"new_{name}", type_=row[name].type) for name in names}
+    return update(schedules).where(row.name == bindparam("key", type_=row.name.type)).values(values)
+
+
+def _first_doubt(declaration: ScheduleDeclaration, position: Position, succeeded_at: int) -> int:
+    """Returns when it falls due, or when a success is overdue, whichever comes first."""
+    due_at, within = to_micros(position.due_at), declaration.expect_success_within
+    return due_at if within is None else min(due_at, succeeded_at + round(within * SECOND))
+
+
+def _as_columns(declaration: ScheduleDeclaration) -> dict[str, Any]:
+    return {"declaration": msgspec.json.encode(declaration).decode(), "is_exclusive": int(declaration.waits_for_runs)}
+
+
+def add_if_absent(conn: Connection, key: str, new: ScheduleDeclaration, now: int, *, at_run_time: bool) -> None:
+    first = Position(catch_up.upcoming(new, from_micros(now)))
+    values = {"name": key, "created_at": now, "declared_at": now, **_stored(first), **_as_columns(new)}
+    if at_run_time:
+        values |= {"look_at": values["due_at"], "check_at": _first_doubt(new, first, now)}
+    conn.execute(conn.sql.insert_if_absent(schedules), values)
 
 
 def is_removed(found: Any) -> bool:
@@ -128,19 +187,17 @@ def declare(conn: Connection, declared: Mapping[str, ScheduleDeclaration], *, re
     micros = rows.now(conn)
     now, known = from_micros(micros), {locked.key: locked for locked in lock(conn, declared, wait=True)}
     for key, ours in sorted(declared.items()):
-        text = {"declaration": msgspec.json.encode(ours).decode(), "is_exclusive": int(ours.waits_for_runs)}
-        locked = known.get(key)
-        if locked and is_removed(locked.row) and not locked.damage:
+        if (locked := known.get(key)) is None:
+            add_if_absent(conn, key, ours, micros, at_run_time=False)
+            continue
+        if locked.set_at_run_time:
+            remedy = f"declare it under another key, or first run `workhorse schedules remove {key}`"
+            raise Refused(f"schedule {key!r} was set at run time: {remedy}")
+        if is_removed(locked.row) and not locked.damage:
             removed_at = from_micros(locked.row.undeclared_at)
             locked.save(conn, catch_up.put_back(locked.declaration, locked.position, removed_at, now))
-        if locked is None:
-            first = _stored(Position(catch_up.upcoming(ours, now)))
-            values = {"name": key, "created_at": micros, "declared_at": micros, **first, **text}
-            conn.execute(conn.sql.insert_if_absent(schedules), values)
-        elif rewrite and locked.damage:
-            locked.save(conn, locked.position, **text)
-        elif rewrite and locked.declaration != ours:
-            locked.save(conn, catch_up.redeclared(locked.declaration, ours, locked.standing(conn, now), now), **text)
+        if rewrite:
+            locked.redeclare(conn, ours, now)
     for batch in batches(sorted(known)):
         # A `declared_at` in the future is kept, since it is the evidence that the clock has stepped back.
         conn.execute(update(schedules).where(row.name.in_(batch), row.declared_at < micros).values(declared_at=micros))
@@ -204,16 +261,40 @@ def get(conn: Connection, key: str) -> Schedule:
     raise _not_found(conn, key)
 
 
+def some(conn: Connection, keys: Collection[str]) -> list[Schedule]:
+    """Returns those of the schedules that exist."""
+    queries = (select(schedules).where(row.name.in_(batch)) for batch in batches(sorted(keys)))
+    return [record for query in queries for record in _records(conn, query)]
+
+
+def declared(conn: Connection) -> list[Schedule]:
+    return _records(conn, only_declared(conn, select(schedules)))
+
+
+def only_declared(conn: Connection, query: Select[*tuple[Any, ...]]) -> Select[*tuple[Any, ...]]:
+    """Leaves out the schedules that were set at run time, without reading them."""
+    return conn.sql.using(query.where(row.look_at.is_(None)), by_look)
+
+
+def with_runs(conn: Connection, keys: Sequence[str]) -> set[str]:
+    """Returns those of the schedules that are busy, as `LockedSchedule.is_busy` means it."""
+    query = select(job.schedule).where(job.run_status.in_([const(RUN_OPEN), const(RUN_ENDED)]), job.schedule.in_(keys))
+    return set(conn.execute(conn.sql.using(query, by_run).distinct()).scalars()) if keys else set()
+
+
 def _not_found(conn: Connection, key: str) -> NotFound:
-    return NotFound(unknown("schedule", key, conn.execute(select(row.name)).scalars()))
+    first = conn.execute(select(row.name).order_by(row.name).limit(_MOST_SUGGESTED)).scalars()
+    return NotFound(unknown("schedule", key, {*first, *conn.execute(only_declared(conn, select(row.name))).scalars()}))
 
 
 def _records(conn: Connection, query: Select[Any]) -> list[Schedule]:
-    counts = (func.count(), func.min(job.id), func.count(case((job.phase.in_(map(const, HELD)), const(1)))))
-    runs = select(job.schedule, *counts).where(job.run_status == const(RUN_OPEN))
-    open_runs = {key: rest for key, *rest in conn.execute(conn.sql.using(runs, by_run).group_by(job.schedule))}
     now, found = rows.now(conn), conn.execute(query).all()
-    missed = past_runs.missed_since_last_run(conn) if any(one.last_dropped for one in found) else set()
+    counts = (func.count(), func.min(job.id), func.count(case((job.phase.in_(map(const, HELD)), const(1)))))
+    open_runs = {}
+    for keys in batches([one.name for one in found]):
+        runs = select(job.schedule, *counts).where(job.run_status == const(RUN_OPEN), job.schedule.in_(keys))
+        open_runs |= {key: rest for key, *rest in conn.execute(conn.sql.using(runs, by_run).group_by(job.schedule))}
+    missed = past_runs.missed_since_last_run(conn, [one.name for one in found if one.last_dropped])
     return [_record(one, now, one.name in missed, *open_runs.get(one.name, (0, None, 0))) for one in found]
 
 
@@ -239,6 +320,7 @@ def _record(found: Any, now: int, was_missed: bool, open_runs: int, open_job_id:
         open_job_id=open_job_id,
         running_runs=running,
         was_missed=was_missed,
+        set_at_run_time=found.look_at is not None,
         is_ahead=may_be_ahead and catch_up.is_ahead(declaration, position, from_micros(now)),
         resumed_at=rows.instant(resumed) if (resumed or 0) <= now else None,
     )

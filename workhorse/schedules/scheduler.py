@@ -1,4 +1,4 @@
-"""Turns the due occurrences of this worker's schedules into jobs."""
+"""Turns the due occurrences of this worker's schedules, and of all that were set at run time, into jobs."""
 
 import logging
 import time
@@ -22,6 +22,7 @@ class Scheduler:
         self.keys = keys
         self._label = label
         self._left_until: dict[str, float] = {}
+        self._passed_over = 0
         self.is_caught_up = False  # Whether nothing was due when it last looked.
         self._cut_off_at: float | None = None
 
@@ -44,17 +45,30 @@ class Scheduler:
 
     def _fire(self) -> tuple[bool, float]:
         store, interval = self._context.store, self._context.settings.polling_interval
-        self.tally()
-        if not self.keys:
+        has_ended, look_in = store.read(runs.outlook)
+        if has_ended:
+            self.tally()
+            _, look_in = store.read(runs.outlook)
+        if not self.keys and look_in is None:
             return False, interval
-        now, upcoming = time.monotonic(), store.read(runs.upcoming, interval).items()
-        waits = {key: wait for key, wait in upcoming if key in self.keys and self._left_until.get(key, now) <= now}
-        if self._cut_off_at is not None:
-            waits = {key: wait for key, wait in waits.items() if wait <= self._cut_off_at - time.monotonic()}
+        now, upcoming = time.monotonic(), store.read(runs.upcoming, interval, self.keys).items()
+        waits = {key: wait for key, wait in upcoming if self._left_until.get(key, now) <= now}
+        horizon = interval if self._cut_off_at is None else self._cut_off_at - time.monotonic()
+        waits = {key: wait for key, wait in waits.items() if wait <= horizon}
         due = [key for key, wait in waits.items() if wait <= 0][:_FIRED_PER_TRANSACTION]
-        if not due:
-            return False, min(waits.values(), default=interval)
-        fired = store.write(runs.fire, due, self._label, patience=LOCK_WAIT)
+        pause, were_set = min(waits.values(), default=interval), []
+        if look_in is not None and look_in <= horizon:
+            pause = min(pause, max(look_in, _WHILE_ANOTHER_FIRES))
+            if look_in <= 0:
+                were_set = store.read(runs.to_look_at, min(horizon, 0), self._passed_over, _FIRED_PER_TRANSACTION)
+        if not were_set:
+            self._passed_over = 0
+            if not due:
+                return False, pause
+        known = self._context.registry.jobs
+        fired = store.write(runs.fire, {*due, *were_set}, self._label, known, patience=LOCK_WAIT)
+        # Those that an application's transaction has locked stay at the front, and must not hold up the rest.
+        self._passed_over = self._passed_over + len(were_set) if fired.locked.isdisjoint(were_set) else 0
         for key, note in fired.dropped.items():
             log.warning("schedule %s %s", key, note)
         for key, damage in fired.damaged.items():
@@ -62,4 +76,4 @@ class Scheduler:
             self._left_until[key] = now + _LEAVE_DAMAGED_FOR
         if fired.jobs:
             self._context.hub.announce()
-        return bool(fired.jobs), 0 if fired.jobs or fired.dropped else _WHILE_ANOTHER_FIRES
+        return bool(fired.jobs), 0 if fired.jobs or fired.dropped or were_set else _WHILE_ANOTHER_FIRES

@@ -3,8 +3,9 @@
 Nothing is written in that session. The jobs enter the sandbox when it commits, and never if it rolls back.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from sqlalchemy import Connection, event
@@ -15,6 +16,8 @@ from workhorse.model.records import Enqueued
 from workhorse.tables.schema import jobs
 from workhorse.tables.store import Store
 from workhorse.transactions.destinations import InSession
+
+T = TypeVar("T")
 
 
 class _Entry(NamedTuple):
@@ -32,7 +35,7 @@ class Follower:
 
     def __init__(self, store: Store, session: Any, announce: Callable[[], None]) -> None:
         self._store, self._session, self._announce = store, session, announce
-        self._entries: list[_Entry] = []
+        self._entries: list[_Entry | Callable[[OurConnection], object]] = []
         self._savepoints: list[int] = []  # How many entries there were at each.
         self._is_released = False
         self._listeners: dict[str, Callable[..., None]] = (
@@ -61,32 +64,48 @@ class Follower:
         if not self._session.in_transaction():
             self._session.begin()
         for entry in self._entries if new.options.unique_key is not None else ():
-            if (entry.new.name, entry.new.options.unique_key) == (new.name, new.options.unique_key):
+            if isinstance(entry, _Entry) and (entry.new.name, entry.new.options.unique_key) == (
+                new.name,
+                new.options.unique_key,
+            ):
                 return [msgspec.structs.replace(entry.receipts[0], created=False)]
         receipts = self._receipts(new, argument_list)
         if receipts[0].created:
             self._entries.append(_Entry(new, argument_list, receipts))
         return receipts
 
+    def change(self, work: Callable[[OurConnection], T]) -> T:
+        if not self._session.in_transaction():
+            self._session.begin()
+        result = self._try_out(work)
+        self._entries.append(work)
+        return result
+
     def _receipts(self, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]:
         """Returns the twin, or receipts with ids that no other job gets."""
-        store, receipts = self._store, []
+        store, receipts = self._store, self._try_out(lambda conn: new.insert(conn, argument_list))
+        if store.sql.single_writer and receipts[0].created:  # Only SQLite takes the ids back with the rollback.
+            return [new.receipt(id) for id in store.write(reserve_ids, len(argument_list))]
+        return receipts
+
+    def _try_out(self, work: Callable[[OurConnection], T]) -> T:
+        results = []
 
         def try_out(conn: OurConnection) -> None:
-            receipts.extend(new.insert(conn, argument_list))
+            results.append(work(conn))
             raise _Trial
 
-        try:
-            store.write(try_out)
-        except _Trial:
-            if store.sql.single_writer and receipts[0].created:  # Only SQLite takes the ids back with the rollback.
-                return [new.receipt(id) for id in store.write(reserve_ids, len(argument_list))]
-        return receipts
+        with contextlib.suppress(_Trial):
+            self._store.write(try_out)
+        return results[-1]
 
     def _commit(self, *_: object) -> None:
         def insert(conn: OurConnection) -> None:
-            for new, argument_list, receipts in self._entries:
-                new.insert(conn, argument_list, ids=[receipt.id for receipt in receipts])
+            for entry in self._entries:
+                if isinstance(entry, _Entry):
+                    entry.new.insert(conn, entry.argument_list, ids=[receipt.id for receipt in entry.receipts])
+                else:
+                    entry(conn)
 
         if self._entries:
             self._store.write(insert)
@@ -129,9 +148,15 @@ class InOtherSession(InSession):
         self._followers = followers
 
     def insert(self, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]:
+        return self._follower().enqueue(new, argument_list)
+
+    def change(self, work: Callable[[OurConnection], T]) -> T:
+        return self._follower().change(work)
+
+    def _follower(self) -> Follower:
         if self.session not in self._followers:
             self._followers[self.session] = Follower(self.store, self.session, self.announce)
-        return self._followers[self.session].enqueue(new, argument_list)
+        return self._followers[self.session]
 
 
 def reserve_ids(conn: OurConnection, count: int) -> range:

@@ -44,6 +44,10 @@ class Destination(ABC):
     @abstractmethod
     def insert(self, new: NewJob, argument_list: Sequence[str]) -> list[Enqueued]: ...
 
+    def change(self, work: Callable[[Connection], T]) -> T:
+        """Writes something other than jobs. `work` must do no harm when it is repeated."""
+        return self.as_transaction().write(work)
+
     @abstractmethod
     async def call_async(self, function: Callable[[], T]) -> T:
         """Calls a function that uses this destination, without blocking the event loop."""
@@ -71,6 +75,9 @@ class SharedTransaction(Destination):
     @abstractmethod
     def write(self, work: Callable[[Connection], T]) -> T:
         """`work` must do no harm when it is repeated, as it is after a job's rollback."""
+
+    def change(self, work: Callable[[Connection], T]) -> T:
+        return self.write(work)
 
     def read(self, work: Callable[[Connection], T]) -> T:
         return self.write(work)
@@ -149,6 +156,13 @@ class OwnCommit(Destination):
         if new.seems_due() and receipts[0].created:
             self.announce()
         return receipts
+
+    def change(self, work: Callable[[Connection], T]) -> T:
+        store, job = self.store, self._job
+        if job:
+            job.check_separate_enqueue(store)
+        store.check(create=True)
+        return job.blocking(partial(store.write, work)) if job else store.write(work)
 
     async def call_async(self, function: Callable[[], T]) -> T:
         # In a job, `to_thread` uses the job's own threads.

@@ -14,6 +14,7 @@ from tests.db.tour.tour_limits import use_limits
 from tests.db.tour.tour_outbox import post_and_deliver
 from tests.db.tour.tour_problems import look_for_decay
 from tests.db.tour.tour_results import wait_for_results
+from tests.db.tour.tour_run_time import set_schedules
 from tests.db.tour.tour_undo import move_and_undo
 from tests.support.exchanges import ByHand
 from workhorse import JobFilter, NotFound
@@ -75,6 +76,7 @@ class Tour:
             lambda: tour_stacks.take(self.app, self.store),
             lambda: wait_for_results(self),
             lambda: boot_a_host(self),
+            lambda: set_schedules(self),
             lambda: move_and_undo(self),
             self.prune,
         ):

@@ -37,7 +37,7 @@ def keep_history(tour):
     store.write(lambda conn: schedule_rows.declare(conn, {"past": app.registry.schedules["past"]}, rewrite=True))
     app.reports.record_past(runs=[Run("past", now - n * MINUTE, MISSED, reason=OUTAGE) for n in range(5_001)])
     assert app.reports.timeline(now - 6_000 * MINUTE, now + MINUTE).tracks and store.read(past_runs.dropped, 600)
-    assert store.read(past_runs.missed_since_last_run) is not None
+    assert store.read(past_runs.missed_since_last_run, ["past"]) is not None
     assert store.read(past_runs.occurrences, "past", now, now, 1)
     assert app.schedules.run_range("past", now - MINUTE, now)[1] == 2 and app.schedules.past_runs("past")
     store.write(runs.fire, ["past"], "host:1")

@@ -49,7 +49,7 @@ class Overview(TableView[Any]):
         super().__init__(console)
         ops, vitals = self.ops, self.vitals
         self._queues = Feed(lambda: read_notable(ops, vitals, _MOST_ROWS), every=2)
-        self._schedules = Feed(ops.schedules.list, every=2)
+        self._schedules = Feed(lambda: ops.schedules.notable(others=20), every=2)
         self._held_jobs = Feed(lambda: ops.jobs.list(JobFilter(states=("running",)), limit=_MOST_ROWS))
         self._actions = Feed(lambda: ops.reports.actions(limit=_MOST_ROWS), every=2)
         self.table = self._problems = ProblemList(console)

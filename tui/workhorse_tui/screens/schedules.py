@@ -1,5 +1,6 @@
 """Schedules: when each runs next, how late it is, and how its last runs ended."""
 
+import json
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ from textual.app import ComposeResult
 
 from workhorse.model.filters import JobFilter
 from workhorse.model.records import Schedule
-from workhorse.model.text import counted
+from workhorse.model.text import counted, masked
 from workhorse.model.times import brief
 from workhorse.model.words import schedule_word
 from workhorse.problems.kinds import Problem
@@ -16,6 +17,7 @@ from workhorse_tui import cells
 from workhorse_tui.actions.bulk import matching_key
 from workhorse_tui.actions.confirmed import run_now_key
 from workhorse_tui.actions.pausing import schedule_pause_key
+from workhorse_tui.actions.schedules import remove_key, set_time_key
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key
 from workhorse_tui.lines import Line, fact_lines, joined, labelled, span
@@ -35,6 +37,7 @@ _UPCOMING = 3
 _MOST_PAST, _LEAST_LISTED = 12, 3
 _NOTICEABLY_LATE = 20  # A lateness of fewer seconds may only mean that the list was read a while ago.
 _BACKLOG_FROM = 3
+_MOST_SET = 100  # So many of those that were set at run time are listed, beside those in trouble.
 
 
 class RankedSchedules:
@@ -100,13 +103,18 @@ def schedule_keys(console: Console, targets: Sequence[Schedule], schedule: Sched
     if schedule is None:
         return keys
     waiting = JobFilter(states=("waiting",), schedule=schedule.key)
-    return [*keys, run_now_key(console, schedule.key), matching_key(console, "x", "cancel waiting", "cancel", waiting)]
+    keys += [run_now_key(console, schedule.key), matching_key(console, "x", "cancel waiting", "cancel", waiting)]
+    if schedule.set_at_run_time:
+        keys.append(set_time_key(console, schedule))
+    if schedule.set_at_run_time or schedule.removed_at:
+        keys.append(remove_key(console, schedule))
+    return keys
 
 
 class Schedules(TableView[Schedule]):
     def __init__(self, console: Console) -> None:
         super().__init__(console)
-        self._feed = Feed(lambda: self.ops.schedules.list(match=self.filter_text or None))
+        self._feed = Feed(lambda: self.ops.schedules.notable(others=_MOST_SET, match=self.filter_text or None))
         self._ranking = ranking = RankedSchedules(self.vitals, self._feed)
         grid = Grid[Schedule](
             Column("SCHEDULE", lambda one: cells.text(one.key), elastic=True, order=lambda one: one.key),
@@ -148,6 +156,10 @@ class Schedules(TableView[Schedule]):
             Key("c", "copy key", partial(console.copy, schedule.key)),
         ]
 
+    def position(self) -> str:
+        may_be_cut = sum(one.set_at_run_time for one in self._feed.value or []) >= _MOST_SET
+        return super().position() + "+; / finds the others" * may_be_cut
+
     def prepare(self) -> None:
         self.table.show(self._ranking.ranked())
         super().prepare()
@@ -181,9 +193,11 @@ class Schedules(TableView[Schedule]):
         policy += [f"{name} {brief(seconds)}" for name, seconds in limits.items() if seconds]
         queue = f" in queue {declaration.options.queue}" if declaration.options.queue else ""
         upcoming = f"{', '.join(map(self.vitals.instant, moments))} {self.vitals.zone_name}"
+        params = json.dumps(masked(json.loads(declaration.arguments))) if schedule.set_at_run_time else ""
         facts = {
             "status": span(problem.summary.removeprefix(f"{schedule.key} "), problem.severity) if problem else None,
             "runs": span(f"{declaration.job}{queue}, {declaration.expression} ({declaration.timezone})"),
+            "set": span(f"at run time, with {params}") if schedule.set_at_run_time else None,
             "program": span(shown) if (shown := declaration.command or declaration.program) else None,
             "next": span("at each boot" if declaration.is_at_boot else upcoming),
             "policy": span(", ".join(policy)),

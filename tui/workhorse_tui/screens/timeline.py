@@ -95,7 +95,7 @@ class Timeline(TableView[Track]):
         return self.vitals.now - length, self.vitals.now + length * _AHEAD
 
     def _read(self) -> summaries.Timeline:
-        return self.ops.reports.timeline(*self._bounds())
+        return self.ops.reports.timeline(*self._bounds(), match=self.filter_text or None)
 
     def _show(self, timeline: summaries.Timeline) -> None:
         def rank(track: Track) -> tuple[bool, bool]:
