@@ -39,7 +39,7 @@ def test_under_celerys_own_worker(shop, own_redis):
     run_scenarios(shop, worker, at_least=38)
 
 
-def test_under_workhorse(shop, url):
+def test_under_workhorse(shop, app, url):
     shop.env["SHOP_DATABASE"] = url
     run_scenarios(shop, shop.start("run", "--app", "shop.main:app", "--queue", "celery,mail"), at_least=38)
 

@@ -39,8 +39,8 @@ from workhorse.runners.process.runner import is_child_starting
 from workhorse.schedules import declaration
 from workhorse.tables import rows
 
-# The backend "rpc" would send its results through the broker.
-_BACKENDS = dict.fromkeys(("disabled", "rpc"), f"{Backend.__module__}:{Backend.__name__}")
+# "rpc" would send its results through the broker, and "workhorse" is for an application that insists on a backend.
+_BACKENDS = dict.fromkeys(("disabled", "rpc", "workhorse"), f"{Backend.__module__}:{Backend.__name__}")
 _FORGET_STATES = "workhorse.celery.forget_old_states"
 _KEEP_STATES_AT_MOST = timedelta(days=30)
 
@@ -103,6 +103,8 @@ class Installation:
         run, definition = current_run(), self._definition(message.name)
         if run and run.is_retried_by(message):
             return definition.hold_retry(run, message)
+        if self._access.is_sandbox and message.name not in self._app.registry.jobs:
+            self._declare_tasks()
         sent, envelope = definition.prepare(message)
         new = hooked(self._app.registry.on_enqueue, sent.new_job, [sent.arguments])
         new = new.changed(meta=messages.with_envelope(new.options.meta, envelope))
@@ -150,6 +152,7 @@ class Installation:
     def _prepare(self, chosen: WorkerSettings) -> WorkerSettings:
         if not self._is_declared:
             self._declare()
+        self._declare_tasks()  # An earlier worker or sandbox may have come before some were imported.
         # A task with a rate has a queue of its own for each of Celery's.
         served, limited = chosen.queues, [one for one in self._definitions.values() if one.rate]
         if "" not in served.prefixes:
@@ -160,7 +163,7 @@ class Installation:
         return msgspec.structs.replace(chosen, queues=served, pool_size=pool_size)
 
     def _declare(self) -> None:
-        celery, registry = self._celery, self._app.registry
+        celery = self._celery
         if is_child_starting():
             self._is_child = True
             os.environ.setdefault("CELERY_SKIP_CHECKS", "1")  # The worker has run Django's checks.
@@ -170,12 +173,7 @@ class Installation:
         tracers_log = logging.getLogger("celery.app.trace")
         tracers_log.addFilter(tasks.is_not_told_twice)
         tracers_log.setLevel(tracers_log.level or logging.WARNING)
-        for name in sorted(celery.tasks):
-            registry.add(definition := self._definition(name))
-            self._declare_queue(definition.usual_queue)
-            if definition.rate:
-                rule = QueueRule(UNLIMITED, rate=definition.rate)
-                registry.queue_rules.setdefault(definition.queue_for("*"), rule)
+        self._declare_tasks()
         for key, entry in self._entries().items():
             try:
                 self._declare_schedule(key, entry)
@@ -185,6 +183,16 @@ class Installation:
         for queue in (celery.conf.task_default_queue, *celery.amqp.queues):
             self._declare_queue(queue)
         self._is_declared = True
+
+    def _declare_tasks(self) -> None:
+        registry = self._app.registry
+        for definition in map(self._definition, sorted(self._celery.tasks)):
+            if registry.jobs.get(definition.name) is not definition:
+                registry.add(definition)
+                self._declare_queue(definition.usual_queue)
+                if definition.rate:
+                    rule = QueueRule(UNLIMITED, rate=definition.rate)
+                    registry.queue_rules.setdefault(definition.queue_for("*"), rule)
 
     def _declare_queue(self, queue: str) -> None:
         """Lifts a queue's limit, unless it has a rule. A queue that no setting names is met with its first task."""

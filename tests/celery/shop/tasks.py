@@ -255,6 +255,11 @@ def at_most_once(gate):
     wait_for_gate(gate)
 
 
+@shared_task
+def spared(gate):
+    wait_for_gate(gate)
+
+
 @shared_task(acks_late=True)
 def at_least_once(gate):
     wait_for_gate(gate)
