@@ -153,7 +153,7 @@ def test_exchanges_route_as_a_broker_would():
     with sandbox(app):
         assert app.jobs.get(work.apply_async(exchange="topics", routing_key="feed.import").id).queue == "feeds"
         assert app.jobs.get(work.delay().id).queue == "celery"
-        with pytest.raises(QueueNotFound, match="feed.a.b"):
+        with pytest.raises(QueueNotFound, match="no queue in task_queues"):
             work.apply_async(exchange="topics", routing_key="feed.a.b")
 
 
@@ -201,7 +201,8 @@ def test_a_crontab_occurs_when_it_does_for_celery(fields):
     for _ in range(12):
         given.nowfun = lambda moment=moment: moment.astimezone(celery.timezone)
         expected = moment + given.remaining_estimate(given.nowfun())
-        assert (moment := app.registry.schedules["entry"].calendar.after(moment)) == expected
+        moment = app.registry.schedules["entry"].calendar.after(moment)
+        assert moment == expected
 
 
 def unusual_schedule():
@@ -257,7 +258,7 @@ def test_a_database_that_is_down_raises_as_a_broker_does(tmp_path):
     from kombu.exceptions import OperationalError
 
     (tmp_path / "jobs.db").write_text("This is no database. " * 10)
-    with pytest.raises(OperationalError, match="jobs.db"):
+    with pytest.raises(OperationalError, match=r"jobs\.db"):
         task(installed(Workhorse(f"sqlite:///{tmp_path}/jobs.db"))).delay()
 
 

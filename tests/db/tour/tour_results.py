@@ -1,5 +1,6 @@
 """The statements of those who wait for a job, and of a sandbox."""
 
+from tests.db.tour.tour_celery import keep_states
 from tests.support.exchanges import ByHand
 from workhorse import JobFilter
 from workhorse.core.enqueue import NewJob
@@ -26,3 +27,4 @@ def wait_for_results(tour):
         assert app.jobs.delete(app.jobs.rerun(one.public_id, {}).public_id).rerun_of == one.id
     assert store.write(NewJob("public", JobOptions(is_public=True)).insert, ["{}"])[0].public_id
     app.jobs.apply("delete", JobFilter(name="public", states=("waiting", "finished")))
+    keep_states(tour)
