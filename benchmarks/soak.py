@@ -25,7 +25,7 @@ from workhorse.model.times import SECOND
 from workhorse.tables.schema import attempts, jobs, results
 
 # These keep their rows for a month or a year, so only the part "years" can judge them.
-_HISTORY = ("activity", "summaries", "past_runs", "actions")
+_HISTORY = ("activity", "summaries", "past_runs", "actions", "undo_notes")
 _LOT = 100
 _PAIRS = 3
 _WARM_UP = 1.5  # Seconds. By then the worker leads, and deletes.

@@ -16,7 +16,7 @@ from sqlalchemy import func, select
 from workhorse.cleanup import deleting, retention
 from workhorse.core import job_queries
 from workhorse.core.expressions import job
-from workhorse.db.connection import Connection
+from workhorse.db.connection import BATCH, Connection
 from workhorse.db.database import Database
 from workhorse.model.filters import JobFilter
 from workhorse.model.settings import FOREVER
@@ -25,6 +25,8 @@ from workhorse.tables import rows
 
 # Multiples of the time that a transaction took.
 _LONG_REST, _SHORT_REST = 24, 1
+# So many jobs of a round count as paid for. Otherwise a round that merely keeps up would end with a long rest.
+_HEAD_START = 2 * BATCH
 # Seconds
 LOOK_EVERY = 30.0
 _LONGEST_REST = 10.0  # A transaction that has waited for a lock has not cost all of its time.
@@ -45,7 +47,7 @@ class Cleaner:
         """Makes one transaction, and returns the seconds until the next."""
         began_at = time.monotonic()
         if (deleted := self._step()) is None:
-            self._paid_for = 0
+            self._paid_for = _HEAD_START
             return min(self._retention.seconds / 2, LOOK_EVERY)
         last_id, is_busy = self._database.read(_load)
         enqueued = max(last_id - (self._last_id or last_id), 0)
