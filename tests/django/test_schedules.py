@@ -25,4 +25,4 @@ def test_setting_and_removing_follow_atomic(site, url):
     app = Workhorse(url)
     found = [(one.key, one.declaration.expression) for one in app.schedules.list()]
     app.close()
-    assert found == [("kept", "0 8 * * mon"), ("task", "every 1h")]
+    assert found == [("kept", "0 8 * * mon"), ("task", "every 60m")]

@@ -290,7 +290,7 @@ def _not_found(conn: Connection, key: str) -> NotFound:
 def _records(conn: Connection, query: Select[Any]) -> list[Schedule]:
     now, found = rows.now(conn), conn.execute(query).all()
     counts = (func.count(), func.min(job.id), func.count(case((job.phase.in_(map(const, HELD)), const(1)))))
-    open_runs = {}
+    open_runs: dict[str, list[Any]] = {}
     for keys in batches([one.name for one in found]):
         runs = select(job.schedule, *counts).where(job.run_status == const(RUN_OPEN), job.schedule.in_(keys))
         open_runs |= {key: rest for key, *rest in conn.execute(conn.sql.using(runs, by_run).group_by(job.schedule))}
