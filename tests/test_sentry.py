@@ -19,6 +19,7 @@ from workhorse import Fail, Snooze, current_job
 pytestmark = pytest.mark.databases("sqlite")
 
 log = logging.getLogger("shop")
+start_request = sentry_sdk.start_transaction if sentry_sdk.VERSION.startswith("2.") else sentry_sdk.start_span
 
 
 class Memory(sentry_sdk.Transport):
@@ -32,6 +33,10 @@ class Memory(sentry_sdk.Transport):
                 self.events.append(item.payload.json)
             elif item.type == "span":
                 self.spans += item.payload.json["items"]
+            elif item.type == "transaction":
+                trace = item.payload.json["contexts"]["trace"]
+                status = "error" if trace.get("status") == "internal_error" else "ok"
+                self.spans.append(trace | {"name": item.payload.json["transaction"], "status": status})
 
     def failures(self):
         return sorted((one["tags"]["job.name"], one["exception"]["values"][-1]["type"]) for one in self.events)
@@ -62,7 +67,7 @@ def test_the_trace_lasts_through_retries_and_only_the_last_is_an_event(app, sent
     def send():
         raise ConnectionError(current_job().attempt)
 
-    with sentry_sdk.start_span(name="request") as request:
+    with start_request(name="request") as request:
         job = send.enqueue()
     app.worker(retry_delay=0).drain()
     sentry_sdk.flush()
@@ -99,7 +104,7 @@ def test_jobs_that_run_together_keep_their_own_tags_breadcrumbs_and_traces(app, 
     sentry_sdk.set_tag("service", "shop")
     log.warning("the enqueuer's crumb")
     for n, job in enumerate([in_thread, in_thread, on_loop, on_loop]):
-        sentry_sdk.new_trace()
+        sentry_sdk.continue_trace({"sentry-trace": f"{n + 1:032}-{1:016}"})
         job.enqueue(n)
     app.worker(pool_size=4).drain()
 
@@ -160,7 +165,7 @@ def test_a_timeout_is_an_event_and_a_snooze_or_a_cancel_is_none(app, sentry):
 def test_a_lost_worker_and_a_failed_command_are_events(app, sentry):
     noop = app.job(lambda: None, name="noop")
     app.command("backup", "exit 3", cron="0 0 1 1 * UTC")
-    with sentry_sdk.start_span(name="request") as request:
+    with start_request(name="request") as request:
         lost, retried = noop.enqueue(), noop.options(retries=1).enqueue()
     assert len(ByHand(app.jobs._store, ["noop"]).poll(2).claims) == 2  # This worker has no row, like one that is gone.
     with app.worker(dead_after=1):
@@ -213,3 +218,34 @@ def test_a_job_in_a_process_is_one_event_whether_it_raises_or_crashes(project):
     command = [sys.executable, project.write("shop.py", script)]
     result = subprocess.run(command, cwd=project.folder, capture_output=True, text=True)
     assert result.stdout in ("KeyError tag ProcessFailed None ", "ProcessFailed None KeyError tag "), result.stderr
+
+
+def test_the_engines_statements_make_no_spans_and_a_jobs_own_do(project):
+    """In a process of its own, since Sentry's hooks on SQLAlchemy cannot be taken off again."""
+    script = """\
+        import sentry_sdk, sqlalchemy, workhorse.sentry
+        from sentry_sdk.integrations.sqlalchemy import SqlalchemyIntegration
+
+        class Printing(sentry_sdk.Transport):
+            def capture_envelope(self, envelope):
+                for item in envelope.items:
+                    sent = item.payload.json
+                    for span in sent.get("items") or sent.get("spans") or ():
+                        print(span.get("name") or span["description"])
+
+        only_sql = {"integrations": [SqlalchemyIntegration()], "auto_enabling_integrations": False}
+        sentry_sdk.init(transport=Printing(), traces_sample_rate=1, **only_sql)
+        app = workhorse.Workhorse("sqlite:///jobs.db")
+        workhorse.sentry.install(app)
+
+        @app.job
+        def query():
+            workhorse.current_job().session.execute(sqlalchemy.text("SELECT 'the job'"))
+            app.problems()
+
+        query.enqueue()
+        app.worker().drain()
+        """
+    command = [sys.executable, project.write("shop.py", script)]
+    result = subprocess.run(command, cwd=project.folder, capture_output=True, text=True)
+    assert set(result.stdout.splitlines()) - {"query"} == {"SELECT 'the job'"}, result.stderr

@@ -87,7 +87,8 @@ def test_no_password_in_a_traceback(url):
         ("sqlite://", "in-memory"),
         ("sqlite://jobs.db", "three slashes"),
         ("mssql://localhost/x", "unsupported database"),
-        ("postgresql+pg8000://localhost/x", "driver .* is not installed"),
+        ("postgresql+psycopg2cffi://localhost/x", "driver .* is not installed"),
+        ("postgresql+pg8000://localhost/x", "pg8000 is not supported: write postgresql://"),
         (None, "WORKHORSE_DATABASE_URL"),
     ],
 )

@@ -113,7 +113,7 @@ class Database(forks.ForkAware):
             self.sql.before_first_use(raw)
             return raw
 
-        return create_engine(
+        engine = create_engine(
             self.url,
             creator=connect,
             poolclass=NullPool,
@@ -121,6 +121,8 @@ class Database(forks.ForkAware):
             hide_parameters=True,
             enable_from_linting=False,
         )
+        private_names.hide_statements(engine)
+        return engine
 
     @cached_property
     def statements(self) -> Statements:
@@ -267,7 +269,7 @@ class Database(forks.ForkAware):
 
     def _one_line(self, error: BaseException) -> str:
         lines = str(getattr(error, "orig", None) or error).strip().splitlines() or [type(error).__name__]
-        return storable(Secrets(password=self.password).hide(lines[0]), 400)
+        return storable(Secrets(password=self.password).hide(self.sql.gist(lines)), 400)
 
     def _take(self) -> Connection:
         while conn := self._idle.take():

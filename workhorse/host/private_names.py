@@ -32,6 +32,15 @@ def distrust_pool(pool: Any) -> None:
     pool._invalidate(None)
 
 
+def hide_statements(engine: Any) -> None:
+    """Keeps the hooks that were set on the class `Engine` from seeing this one's statements.
+
+    Sentry sets such hooks, and would make a span of each poll and heartbeat.
+    """
+    for name in ("before_cursor_execute", "after_cursor_execute"):
+        getattr(engine.dispatch, name).for_modify(engine.dispatch).parent_listeners = ()
+
+
 def give_back(pooled: Any, *, is_reset: bool) -> None:
     """Returns a connection to its SQLAlchemy pool. `close` always rolls back, which is a round trip on MySQL."""
     pooled._close_special(transaction_reset=is_reset)

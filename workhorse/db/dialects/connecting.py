@@ -127,6 +127,10 @@ class Connecting:
     @abstractmethod
     def error_code(self, error: BaseException) -> object: ...
 
+    def gist(self, lines: list[str]) -> str:
+        """Returns what matters of the lines of a driver's error."""
+        return lines[0]
+
     def is_contention(self, error: BaseException) -> bool:
         return self.error_code(error) in self.contention_codes
 

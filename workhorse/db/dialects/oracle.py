@@ -139,6 +139,10 @@ class Oracle(Dialect):
     def error_code(self, error: BaseException) -> object:
         return getattr(error.args[0], "code", None) if error.args else None
 
+    def gist(self, lines: list[str]) -> str:
+        # The first line of a failure to connect says only that it failed. The cause follows, and then a link.
+        return " ".join(line for line in lines if not line.startswith("Help: "))
+
     # --- Users' transactions
 
     def mark_session(self, pooled: PoolProxiedConnection, label: str) -> None:
@@ -146,7 +150,7 @@ class Oracle(Dialect):
         raw.action = label[-_LONGEST_ACTION:]  # The driver sends it with the next statement.
 
     def unmark_session(self, raw: Any) -> None:
-        raw.action = ""
+        raw.action = None  # For an empty text, the driver sends a stray byte.
 
     def interrupt(self, raw: Any) -> None:
         raw.cancel()  # Ending another session would take the privilege ALTER SYSTEM.

@@ -8,6 +8,7 @@ import msgspec
 from sqlalchemy import (
     ARRAY,
     JSON,
+    URL,
     BigInteger,
     Column,
     ColumnElement,
@@ -39,6 +40,7 @@ from workhorse.db.dialects.base import IDLE_TRANSACTION, LOCK_WAIT, STATEMENT_WA
 from workhorse.db.dialects.connecting import NETWORK_TIMEOUT, process_name
 from workhorse.db.dialects.syntax import JSON_LIST, ListType
 from workhorse.db.dialects.user_transactions import plain_label
+from workhorse.model.errors import InvalidInput
 
 _TRANSACTION_SETTINGS = {
     "lock_timeout": f"{LOCK_WAIT}s",
@@ -114,6 +116,11 @@ class Postgres(Dialect):
         r"--.*|/\*(?:/\*[\s\S]*?\*/|[\s\S])*?\*/|\b[Ee]'(?:[^'\\]|\\[\s\S]|'')*+'|'[^']*'|\"[^\"]*\""
         r"|(?<![\w$])(\$(?:[^\W\d]\w*)?\$)[\s\S]*?\1"
     )
+
+    def __init__(self, url: URL) -> None:
+        super().__init__(url)
+        if not (driver := url.get_driver_name()).startswith("psycopg"):
+            raise InvalidInput(f"the driver {driver} is not supported: write postgresql://, and {self.install_hint}")
 
     def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
         kind = Text if isinstance(column.type, String) else BigInteger
