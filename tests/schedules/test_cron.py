@@ -344,7 +344,7 @@ def test_a_time_that_is_always_skipped_occurs_only_if_gaps_run():
         ("0 H(0-7) * * *", "random hour"),
         ("0 0 0 * * 1,h/2", "random day of week"),
         ("0 0 13 * fri#2", "other day field"),
-        ("0 0 15W * 1", "other day field"),
+        ("0 0 15W * 1", "other day field|valid day of month"),
         ("0 0 30 2 *", "never occurs"),
         ("0 0 31 4,6 *", "never occurs"),
         ("*/90 * * * *", "just one minute"),

@@ -3,12 +3,15 @@
 Any part of an address but its scheme may be a secret, so it is never shown or stored.
 """
 
+import contextlib
 import functools
 import getpass
 import hashlib
+import logging
 import re
 import socket
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +26,8 @@ _SCHEME = re.compile(r"[a-z][a-z0-9]{1,19}://", re.I)
 _LOCAL_USER = re.compile(r"\w[\w.+-]*", re.A)
 _THIS_HOST = ("localhost", "127.0.0.1", "[::1]")
 _PASSWORD = re.compile(r"(?<=:)[^/@]*(?=@)|(?<=[?&]pass=)[^&]*|(?<=[?&]password=)[^&]*")
+
+_muting = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -150,26 +155,40 @@ def service_at(address: str) -> Any:
     """Returns Apprise's service for an address. The text of an `InvalidInput` goes after the address's name."""
     try:
         import apprise
-        from apprise.logger import quiet_logs
         from apprise.plugins.email import NotifyEmail
+        from apprise.utils.parse import is_email, parse_emails
     except ImportError:
         raise InvalidInput("needs Apprise: pip install apprise") from None
     if scheme_of(address) == "mailto://" and not re.search(r"^[^?]*//[^/?]*@|[?&](from|user)=", address):
         address += f"{'&' if '?' in address else '?'}from={_local_sender()}"
-    with quiet_logs():  # Apprise logs the parts of an address.
+    with _without_apprises_log():
         service: Any = apprise.Apprise.instantiate(address) if address.isprintable() else None
+        given = NotifyEmail.parse_url(address)["targets"] if isinstance(service, NotifyEmail) else []
+        dropped = [name for name in parse_emails(given) if not is_email(name)]
     if service is None:
         raise InvalidInput("is not one that Apprise can use: its scheme is unknown, or a part is missing or wrong")
     if isinstance(service, NotifyEmail):
-        _add_local_users(service)
+        _add_local_users(service, dropped)
     return service
 
 
-def _add_local_users(mail: Any) -> None:
+@contextlib.contextmanager
+def _without_apprises_log() -> Iterator[None]:
+    """Apprise logs the parts of an address, and so its password."""
+    logger = logging.getLogger("apprise")
+    with _muting:
+        before, logger.propagate = logger.propagate, False
+        try:
+            yield
+        finally:
+            logger.propagate = before
+
+
+def _add_local_users(mail: Any, dropped: list[str]) -> None:
     """Gives a recipient such as `root` a domain. Apprise would drop it, and Exim takes none without one."""
     if not mail.smtp_host:
         raise InvalidInput("names no mail server")
-    for name in mail.invalid_targets:
+    for name in dropped:
         if mail.smtp_host not in _THIS_HOST or not _LOCAL_USER.fullmatch(name):
             raise InvalidInput("has a recipient that is no mail address; only localhost takes one without a domain")
         mail.targets.append((False, f"{name}@localhost"))

@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -51,6 +51,9 @@ cli.add_typer(alerts.commands, name="alerts")
 cli.add_typer(setup.db, name="db")
 cli.add_typer(daemon.commands)
 
+# This is Click's class, which typer does not export, and which newer releases take from a copy of their own.
+_UsageError: Any = typer.BadParameter.__base__
+
 # For these commands 1 and 2 mean something else, so every error has a status of its own.
 _ERROR_STATUS = {"check": monitoring.UNKNOWN} | {one.name: daemon.ERROR for one in daemon.commands.registered_commands}
 
@@ -87,19 +90,19 @@ def invoke(arguments: Sequence[str], *, owns_process: bool = False) -> int:
         if command == "check" and "--json" not in arguments:
             _print_status_line(error)
         _report(error)
-        status = error.exit_code if isinstance(error, typer.TyperException) else 1
+        status = error.exit_code if isinstance(error, _UsageError) else 1
     return _ERROR_STATUS.get(command, status)
 
 
 def _print_status_line(error: Exception) -> None:
     """Prints the error to stdout, which is all that a monitoring system shows of a check."""
-    message = error.format_message() if isinstance(error, typer.TyperException) else str(error) or repr(error)
+    message = error.format_message() if isinstance(error, _UsageError) else str(error) or repr(error)
     with contextlib.suppress(OSError):
         output.say(f"UNKNOWN: {storable(message, MAX_SUMMARY)}")
 
 
 def _report(error: Exception) -> None:
-    if isinstance(error, typer.TyperException):
+    if isinstance(error, _UsageError):
         message, context = error.format_message(), getattr(error, "ctx", None)
         if message.startswith("Usage:"):  # A group without a command answers with its help.
             print(message, file=sys.stderr)

@@ -55,7 +55,7 @@ class Cron:
         if cron_fields.needs_both_days(self.expression):
             self._walls = croniter(" ".join(fields), 0, day_or=False, second_at_beginning=True)
         else:
-            self._walls = _by_vixies_day_rule(fields) or croniter(" ".join(fields), 0, second_at_beginning=True)
+            self._walls = _walls(fields)
         self._every_hour = "*" in self._walls.expanded[1]
         if cause := cron_fields.objection(self.expression):
             raise InvalidInput(f"cron expression {_quote(self.expression)}: {cause}")
@@ -176,14 +176,23 @@ def _choose_zone(given: str | None, trailing: str | None) -> ZoneInfo:
     return named
 
 
-def _by_vixies_day_rule(fields: list[str]) -> croniter | None:
-    """Returns None where that rule changes nothing: croniter's own differs only for a star that is not alone."""
+def _walls(fields: list[str]) -> croniter:
+    """Returns a croniter with Vixie's rule for days, from which its own differs for a star that is not alone."""
     *time, day, month, weekday = fields
-    if {day, weekday} & {"*", "?"} or "*" not in day + weekday:
-        return None
+
+    def with_days(day: str, weekday: str, *, needs_both: bool = False) -> croniter:
+        return croniter(" ".join([*time, day, month, weekday]), 0, day_or=not needs_both, second_at_beginning=True)
+
+    if {day, weekday} & {"*", "?"}:
+        return with_days(day, weekday)
     needs_both = "*" in (day[0], weekday[0])
     day, weekday = day.replace("*", "1-31"), weekday.replace("*", "0-6")
-    return croniter(" ".join([*time, day, month, weekday]), 0, day_or=not needs_both, second_at_beginning=True)
+    if not needs_both:
+        try:
+            with_days(day, "*").get_next(float)
+        except CroniterBadDateError:  # Such as 30 February. croniter 6 would then not look at the weekdays either.
+            day = "*"
+    return with_days(day, weekday, needs_both=needs_both)
 
 
 def as_cron_reads(text: str) -> str:

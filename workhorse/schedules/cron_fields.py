@@ -123,7 +123,10 @@ def objection(expression: str) -> str | None:
 def _checked(field: CronField, text: str) -> str:
     if _RANDOM.search(text):
         raise InvalidInput(f"R, H and ~ (a random {field.name}) are not supported, since all workers must agree")
-    spelt = ",".join(_narrow_equal_range(field, item) for item in text.split(","))
+    items = [_narrow_equal_range(field, item) for item in text.split(",")]
+    spelt = ",".join(map(_without_seven, items) if field is WEEKDAY else items)
+    if field is DAY and re.search(r"(?<![/\d])0+(?!\d)", text):  # croniter 6 would take it for 1.
+        raise _invalid(field, text)
     alone = " ".join(spelt if other is field else "*" for other in FIELDS)
     if text != "*" and not (text.isascii() and croniter.is_valid(alone, second_at_beginning=True)):
         raise _invalid(field, text)
@@ -143,6 +146,14 @@ def _narrow_equal_range(field: CronField, item: str) -> str:
     if field is WEEKDAY and low == "7" and not high:  # Both ends are Sunday, unlike those of 0-7.
         high = low
     return match["low"] + (match["nth"] or "") if low == high else item
+
+
+def _without_seven(item: str) -> str:
+    """Writes Sunday as 0, since croniter 6 knows it as 7 only among five fields."""
+    match = re.fullmatch(r"(\w+)-0*7(?:/0*([1-9]\d{0,8}))?", item, re.A)
+    if match and re.fullmatch("0*[0-6]", low := WEEKDAY.number(match[1])):
+        return ",".join(str(day % 7) for day in range(int(low[-1]), 8, int(match[2] or 1)))
+    return re.sub(r"(?<![/#\d])0*7(?!\d)", "0", item)
 
 
 def from_vixie(expression: str) -> str:
