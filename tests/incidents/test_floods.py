@@ -44,6 +44,16 @@ def test_a_limit_is_the_cause_and_plus_ends_the_backlog(app, on_call):
         operator.reads("done in about", gone="is the cause")
 
 
+def test_a_limit_that_the_pool_cannot_serve_is_not_said_to_be_enough(app, on_call):
+    app.queue("mail", max_wait=1)
+    with flood(app, "mail", every=0.1, takes=0.35), app.worker(pool_size=2):
+        operator = on_call()
+        said = operator.reads("limit of 1 is the cause", "have 2 slots, so start more workers")
+        operator.press("3")
+        operator.reads("growing")
+    assert "should do" not in said
+
+
 def test_the_pool_is_the_cause(app, on_call):
     app.queue("mail", concurrency=10, max_wait=1)
     with flood(app, "mail", every=0.1, takes=0.5), app.worker(pool_size=2):

@@ -87,6 +87,10 @@ def test_a_job_that_crashes_its_worker_is_named_apart_from_its_victims(app, url,
         operator.reads("has crashed its worker. Unless it was mended")
         operator.press("escape", "x", "y")
         operator.reads(f"Cancelled job #{culprit.id}.", "all is well")
+
+        afterwards = on_call()
+        afterwards.press("5")
+        afterwards.reads("1 restart:", "SIGSEGV")
     finally:
         supervisor.terminate()
         supervisor.wait(30)

@@ -5,10 +5,13 @@ import os
 import signal
 import socket
 import threading
+import time
+from datetime import timedelta
 
 import pytest
 from sqlalchemy import update
 
+from tests.support.schedules import age_job
 from tests.support.tables import create_entries, entries, write, written
 from tests.support.waiting import wait_for_state, wait_until
 from workhorse import Workhorse, current_job
@@ -77,6 +80,27 @@ def test_a_job_waits_for_the_row_lock_of_another(app, url, on_call, gate):
         operator.wait_until(lambda: app.jobs.count(state="succeeded") == 2)
         operator.reads(gone="has waited")
     assert written(app.engine) == [101]
+
+
+@pytest.mark.databases("sqlite")
+def test_a_hung_backup_that_is_cancelled_has_still_to_be_run(app, on_call):
+    @app.job(name="dump")
+    def dump():
+        while current_job().id == 1:
+            current_job().raise_if_cancelled()
+            time.sleep(0.05)
+
+    app.schedule("backup", dump, cron="@yearly")
+    with app.worker():
+        wait_until(app.schedules.list)
+        age_job(app, wait_for_state(app, app.schedules.run("backup"), "started"), timedelta(hours=2), "started_at")
+        operator = on_call()
+        operator.reads("STUCK #1 backup has run 2h")
+        operator.press("x", "y")
+        operator.reads("NOT RUN backup did not finish", "! run now", "half done")
+        operator.press("!", "y")
+        operator.reads("all is well")
+        operator.wait_until(lambda: app.jobs.count(schedule="backup", state="succeeded"))
 
 
 SHOP = """

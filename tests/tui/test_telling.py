@@ -1,8 +1,10 @@
 """What the first screen keeps when it is crowded or stale, and what it shows of applications and restarts."""
 
+import contextlib
+
 import pytest
 
-from workhorse import Problem
+from workhorse import Problem, Workhorse
 from workhorse.model.errors import DatabaseError
 from workhorse_tui.screens import problems
 
@@ -70,3 +72,21 @@ def test_a_terminal_without_utf8_gets_only_ascii(app, url, launch):
     terminal.send("2")
     terminal.wait_for("gr??en")
     assert terminal.received.isascii()
+
+
+def test_workers_and_schedules_name_their_application_only_if_there_are_several(url, app, operate):
+    with contextlib.ExitStack() as stack:
+
+        def start(name):
+            one = stack.enter_context(contextlib.closing(Workhorse(url, name=name)))
+            one.schedule(f"nightly{len(name)}", one.job(lambda: None, name="export"), cron="@yearly")
+            stack.enter_context(one.worker())
+
+        start("store")
+        operator = operate(size=(80, 24))
+        operator.press("4")
+        assert "APP" not in operator.wait_for("nightly5")
+        start("ledger")
+        operator.wait_until(lambda: "store" in operator.row("nightly5") and "ledger" in operator.row("nightly6"))
+        operator.press("5")
+        operator.wait_for("HOST", "APP", "store", "ledger")

@@ -49,6 +49,8 @@ def list_schedules(
     app = operator_app(ctx)
     found = app.schedules.list(limit=limit + 1, after=after, match=match)
     now, fleet = app.reports.now(), app.workers.list()
+    owners = app.schedules.applications(schedule.key for schedule in found)
+    has_several = len({*owners.values(), *(worker.application for worker in fleet)}) > 1
 
     def row(schedule: "Schedule") -> tuple[object, ...]:
         next_at = schedule.next_at
@@ -57,6 +59,8 @@ def list_schedules(
         last = f"{schedule.recent[-1]} {output.age(schedule.last_finished_at, now)} ago" if schedule.recent else None
         remark = "no running worker has it; " * is_undeclared(schedule, fleet)
         detail = schedule.damage or schedule.pause or last or "no run yet"
+        if has_several and (owner := owners.get(schedule.key)):
+            remark = f"of {owner}; {remark}"
         return schedule.key, schedule_word(schedule, now), _when(schedule), upcoming, f"{remark}{detail}"
 
     output.show_listing(
@@ -64,7 +68,7 @@ def list_schedules(
         ctx,
         "KEY STATE WHEN NEXT DETAIL",
         row,
-        lambda schedule: _as_json(schedule, now, fleet),
+        lambda schedule: _as_json(schedule, now, fleet) | {"application": owners.get(schedule.key)},
         empty="no schedules match; a worker writes its own when it starts",
     )
 

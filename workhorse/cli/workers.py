@@ -18,16 +18,19 @@ Worker = Annotated[str, Argument(metavar="WORKER", help="Its id, or host:pid.")]
 @commands.add("list", "workers list --json")
 def list_workers(ctx: Context, limit: Limit = 100, as_json: AsJson = False) -> None:
     """List workers, with the age of their last heartbeat and poll."""
-    from workhorse.model.words import worker_word
+    from workhorse.model.words import restarts_in_words, worker_word
 
     app = operator_app(ctx)
     found, now = app.workers.list(limit=limit + 1), app.reports.now()
+    has_several = len({worker.application for worker in found}) > 1
 
     def row(worker: "WorkerInfo") -> tuple[object, ...]:
         ages = output.age(worker.heartbeat_at, now), output.age(worker.polled_at, now)
         busy, detail = f"{worker.busy}/{worker.pool_size}", worker.error or f"serves {worker.queues}"
         if worker.alive and worker.abandoned:
             detail = f"abandoned threads of jobs {', '.join(map(str, worker.abandoned))}; {detail}"
+        application = f"of {worker.application}" if worker.application and has_several else None
+        detail = "; ".join(filter(None, (application, restarts_in_words(worker), detail)))
         word = worker_word(worker, found)
         return worker.id, worker.label, worker.slot or "-", word, busy, worker.memory_mb, *ages, detail
 

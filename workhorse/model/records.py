@@ -314,6 +314,9 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     notifier_error: str | None = None  # Why its notifier does not work.
     is_extra: bool = False  # Its supervisor has added it because of the load.
     overrunning: tuple[int, ...] = ()  # The jobs that go on long after their timeout or cancel.
+    application: str | None = None  # The name that its application was given.
+    # How often its slot was filled anew since the last deploy or start, by cause. The latest cause is last.
+    restarts: dict[str, int] = {}
 
     @property
     def label(self) -> str:

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from workhorse.model.records import Job, Queue, Schedule, WorkerInfo
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, HELD, LATER
+from workhorse.model.text import counted
 from workhorse.model.times import brief
 
 # A schedule that is behind by fewer seconds is about to fire, or was read a while ago.
@@ -55,6 +56,12 @@ def schedule_word(schedule: Schedule, now: datetime) -> str:
         "new": not schedule.recent,
     }
     return next((word for word in applies if applies[word]), None) or _LAST_RUN.get(schedule.recent[-1], "ok")
+
+
+def restarts_in_words(worker: WorkerInfo) -> str:
+    """Returns, for example, "3 restarts: 2 x was killed by SIGKILL, 1 x used too much memory", or an empty text."""
+    causes = ", ".join(f"{count:,} x {cause}" for cause, count in reversed(worker.restarts.items()))
+    return causes and f"{counted(sum(worker.restarts.values()), 'restart')}: {causes}"
 
 
 def worker_word(worker: WorkerInfo, all_workers: Iterable[WorkerInfo]) -> str:

@@ -75,14 +75,15 @@ class Jobs(Operations):
 
         return self._store.read(read)
 
-    def stack(self, id: int | str, timeout: Duration = 5, *, abandoned: bool = False) -> Stack:
+    def stack(self, id: int | str | Job, timeout: Duration = 5, *, abandoned: bool = False) -> Stack:
         """Asks the job's worker, on any host, where its code is now. Raises `Refused` with the reason if it cannot.
 
         A thread that goes on after its job was reset or failed has a stack too. If the job runs again meanwhile,
-        `abandoned` chooses that thread.
+        `abandoned` chooses that thread. Given a `Job`, it answers only for the attempt that this record shows.
         """
         wait = seconds(timeout, "timeout", positive=True)
-        return live_stacks.fetch(self._store, self._store.read(_get, id), wait, abandoned=abandoned)
+        job = id if isinstance(id, Job) else self._store.read(_get, id)
+        return live_stacks.fetch(self._store, job, wait, abandoned=abandoned)
 
     def list(
         self,

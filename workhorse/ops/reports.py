@@ -96,7 +96,7 @@ class Reports(Operations):
                 add_past_deploy(conn, deploy, {one.name for one in past})
             for outage in outages:
                 outage_rows.add(conn, to_micros(outage.start), to_micros(outage.end) if outage.end else rows.now(conn))
-            past_runs.add(conn, runs)
+            past_runs.add_invented(conn, runs)
             summaries.add_attempts(conn, past, secrets.randbits(62))
 
         self._store.write(write)

@@ -50,6 +50,7 @@ SEVERITIES: dict[str, Severity] = {
     "slowdown": "warning",
     "old_transaction": "warning",
     "schedule_missed": "warning",
+    "schedule_cancelled": "warning",
     "schedule_conflict": "warning",
     "queue_paused": "notice",
     "name_paused": "notice",

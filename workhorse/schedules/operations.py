@@ -20,7 +20,7 @@ from workhorse.model.times import Duration, aware, from_micros
 from workhorse.ops.base import Operations, checked_limit, current_actor, pause_terms
 from workhorse.ops.link import Link
 from workhorse.registry import Registry
-from workhorse.schedules import catch_up, make_ups, notable, past_runs, run_time, runs, schedule_rows
+from workhorse.schedules import catch_up, make_ups, notable, past_runs, retirement, run_time, runs, schedule_rows
 from workhorse.schedules.catch_up import Position
 from workhorse.schedules.declaration import ScheduleOptions, name_on_host
 from workhorse.schedules.schedule_rows import LockedSchedule
@@ -121,6 +121,10 @@ class Schedules(Operations):
         Unlike `list`, it takes no longer however many were set.
         """
         return self._store.read(notable.read, others=checked_limit(others), match=match)
+
+    def applications(self, keys: Iterable[str]) -> dict[str, str | None]:
+        """By key, the name of the application that declares each of these schedules. None if it has no name."""
+        return self._store.read(retirement.owner_names, {self._key(key) for key in keys})
 
     def pause(self, key: str, reason: str | None = None, *, duration: Duration | None = None) -> None:
         """No further occurrence becomes a job. A job that exists already still runs.

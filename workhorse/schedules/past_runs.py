@@ -14,7 +14,7 @@ from sqlalchemy import Select, case, delete, exists, func, insert, select, updat
 from workhorse.core.expressions import job
 from workhorse.db.connection import BATCH, Connection, batches
 from workhorse.history.records import MADE_UP, MISSED, NOT_FIRED, OUTAGE, Dropped, Run
-from workhorse.model.states import EXPIRED, state_of
+from workhorse.model.states import EXPIRED, SUCCEEDED, state_of
 from workhorse.model.text import MAX_NAME, storable
 from workhorse.model.times import MINUTE, SECOND, from_micros, to_micros
 from workhorse.schedules.declaration import ScheduleDeclaration
@@ -64,6 +64,22 @@ def add(conn: Connection, runs: Sequence[Run], *, noted_at: int | None = None, i
 
     if runs:
         conn.execute(insert(past_runs).inline(), [values(run) for run in runs])
+
+
+def add_invented(conn: Connection, runs: Sequence[Run]) -> None:
+    """Adds runs that no worker wrote, and makes the rows of schedules that have never run agree with them."""
+    add(conn, runs)
+    for key in {run.schedule for run in runs}:
+        own = sorted((run for run in runs if run.schedule == key), key=lambda run: run.occurrence)
+        ended = [(run.outcome, to_micros(run.finished_at)) for run in own if run.started_at and run.finished_at]
+        values = {
+            "recent": "".join(outcome[0] for outcome, _ in ended)[-MAX_NAME:],
+            "last_finished_at": max((at for _, at in ended), default=None),
+            "last_success_at": max((at for outcome, at in ended if outcome == SUCCEEDED), default=None),
+            "last_dropped": next((f"missed a run: {run.reason}" for run in own if run.outcome == MISSED), None),
+        }
+        never_run = update(schedules).where(schedules.c.name == key, schedules.c.last_finished_at.is_(None))
+        conn.execute(never_run.values(values))
 
 
 def note_made_up(conn: Connection, key: str, occurrence: datetime, job_id: int, *, since: datetime) -> None:

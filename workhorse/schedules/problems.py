@@ -10,7 +10,7 @@ import msgspec
 from workhorse.core import job_queries
 from workhorse.model.filters import JobFilter
 from workhorse.model.records import Job, Schedule, WorkerInfo
-from workhorse.model.states import EXPIRED, FAILED, SUCCEEDED
+from workhorse.model.states import CANCELLED, EXPIRED, FAILED, SUCCEEDED
 from workhorse.model.text import counted
 from workhorse.model.times import brief, clock
 from workhorse.problems.jobs import RECENT
@@ -57,7 +57,11 @@ def _problems_of(
     if schedule.pause:
         yield paused("schedule", schedule.key, schedule.key, schedule.pause, view.now)
         return
-    for problem in (_failing(schedule, last, view), _success_overdue(schedule, view), _expired(schedule, last, view)):
+    for problem in (
+        _failing(schedule, last, view),
+        _success_overdue(schedule, view),
+        _unfinished(schedule, last, view),
+    ):
         if problem and view.running and not declarers:  # To run it now would enqueue a job that may wait for ever.
             remedy = f"No running worker has it. {declare_or_forget(schedule.key)}"
             problem = msgspec.structs.replace(problem, remedy=remedy, console_remedy="")
@@ -153,11 +157,26 @@ def _success_overdue(schedule: Schedule, view: SystemView) -> Problem | None:
     return _about(schedule, "schedule_silent", what, cause, remedy, since=since, console_remedy="`!` runs it now.")
 
 
-def _expired(schedule: Schedule, last: Job | None, view: SystemView) -> Problem | None:
-    if not (
-        last and last.state == EXPIRED and last.finished_at and (view.now - last.finished_at).total_seconds() <= RECENT
-    ):
+def _unfinished(schedule: Schedule, last: Job | None, view: SystemView) -> Problem | None:
+    """Reports a latest run that has neither succeeded nor failed."""
+    if not (last and last.finished_at and (view.now - last.finished_at).total_seconds() <= RECENT):
         return None
+    if last.state == EXPIRED:
+        return _expired(schedule, last, view)
+    # A run that failed and was cancelled afterwards counts as failed in `recent`.
+    was_stopped = last.state == CANCELLED and last.started_at and schedule.recent[-1:] == [CANCELLED]
+    return _cancelled(schedule, last, view) if was_stopped and not schedule.open_runs else None
+
+
+def _cancelled(schedule: Schedule, last: Job, view: SystemView) -> Problem:
+    what = f"did not finish its run of {clock(last.occurrence or last.perform_at, view.now)}, which was cancelled"
+    cause = f"Job {last.id} had begun, so its work may be half done."
+    remedy = f"Run it with {_run_now(schedule)}, or wait for its next run."
+    details = {"since": last.finished_at, "job": last, "console_remedy": "`!` runs it now; or wait for its next run."}
+    return _about(schedule, "schedule_cancelled", what, cause, remedy, **details)
+
+
+def _expired(schedule: Schedule, last: Job, view: SystemView) -> Problem:
     what = f"was due {clock(last.perform_at, view.now)}, {brief(view.now - last.perform_at)} ago, and expired unrun"
     cause = "No worker started the run within expires_after."
     remedy = f"Run it with {_run_now(schedule)}, or wait for its next run."

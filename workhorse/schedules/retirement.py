@@ -76,6 +76,14 @@ def _of_other_hosts(conn: Connection, keys: Collection[str]) -> set[str]:
     return {one.key for one in map(LockedSchedule.of, found) if one.declaration.for_host not in here}
 
 
+def owner_names(conn: Connection, keys: Collection[str]) -> dict[str, str | None]:
+    """Returns the name of the application of each of these schedules that belongs to one."""
+    owners = {digest: _decoded(text) for digest, text in conn.execute(select(applications))}
+    queries = (select(row.name, row.declared_by).where(row.name.in_(batch)) for batch in batches(sorted(keys)))
+    found = (one for query in queries for one in conn.execute(query).all())
+    return {key: owner.name for key, digest in found if (owner := owners.get(digest))}
+
+
 def _decoded(text: str) -> Application | None:
     try:
         return msgspec.json.decode(text, type=Application)

@@ -229,6 +229,7 @@ class Tour:
             app.jobs.detail(job.id)
         app.queues.list(after="a"), app.queues.list(), app.queues.busiest()
         app.schedules.list(after="a", match="i"), app.schedules.get("tick")
+        app.schedules.applications(["tick"])
         with pytest.raises(NotFound):
             app.schedules.get("unknown")
         self.store.write(activity.note_depth, self.me.token, 1)

@@ -16,16 +16,25 @@ _DEPLOYED_AGO, _TROUBLE_MINUTES = 34, 14  # Minutes
 _ORDERS_A_MINUTE = 22
 
 
-def invent_past(shop: Shop, now: datetime) -> None:
-    """Declares the night's schedules, and records what they and the shop's jobs did."""
+def _night(now: datetime) -> datetime:
     night = now.replace(hour=2, minute=0, second=0, microsecond=0)
     if not 2 * _HOUR < now - night < 22 * _HOUR:  # At 02:00 the outage would be at the timeline's edge.
         night = now.replace(minute=0, second=0, microsecond=0) - 12 * _HOUR
+    return night
+
+
+def invent_past(shop: Shop, now: datetime) -> None:
+    """Declares the night's schedules, and records the outage, the deploys and what the shop's jobs did."""
+    night = _night(now)
     shop.declare_night(night.hour)
     outage = Outage(night + 10 * _MINUTE, night + 50 * _MINUTE)
     deploys = [Deploy(now - 21 * _HOUR, "v41"), Deploy(now - _DEPLOYED_AGO * _MINUTE, RELEASE)]
-    runs = sorted(_runs(night, now), key=lambda run: run.occurrence)
-    shop.app.reports.record_past(attempts=_attempts(now, outage), runs=runs, deploys=deploys, outages=[outage])
+    shop.app.reports.record_past(attempts=_attempts(now, outage), deploys=deploys, outages=[outage])
+
+
+def invent_runs(shop: Shop, now: datetime) -> None:
+    """Records what the night's schedules did. Call it once a worker has stored them."""
+    shop.app.reports.record_past(runs=sorted(_runs(_night(now), now), key=lambda run: run.occurrence))
 
 
 def _runs(night: datetime, now: datetime) -> Iterator[Run]:

@@ -5,6 +5,7 @@ import random
 import socket
 import threading
 import time
+from functools import partial
 from smtplib import SMTPConnectError
 
 from workhorse import Workhorse, current_job
@@ -68,13 +69,11 @@ class Shop:
         )
 
     def declare_night(self, hour: int) -> None:
-        timings = {
-            "backup": f"30 {hour} * * *",
-            "sales_report": f"15 {hour} * * *",
-            "sitemap": f"0 {(hour + 1) % 3}-23/3 * * *",
-        }
-        for key, cron in timings.items():
-            self.app.schedule(key, self.export, params={"report": key}, cron=cron, timezone="UTC")
+        declare = partial(self.app.schedule, job=self.export, timezone="UTC")
+        # A backup by day would slow the shop down, so one that is missed is not made up by itself.
+        declare("backup", params={"report": "backup"}, cron=f"30 {hour} * * *", catch_up="skip", grace="10m")
+        declare("sales_report", params={"report": "sales"}, cron=f"15 {hour} * * *")
+        declare("sitemap", params={"report": "sitemap"}, cron=f"0 {(hour + 1) % 3}-23/3 * * *")
 
     def take_orders(self) -> None:
         """Enqueues the jobs of one order after another, until the shop closes."""

@@ -16,7 +16,7 @@ from functools import partial
 import psutil
 
 from workhorse.model.errors import WorkhorseError
-from workhorse_tui.demo.history import invent_past, with_invented_depth
+from workhorse_tui.demo.history import invent_past, invent_runs, with_invented_depth
 from workhorse_tui.demo.shop import CUSTOMERS, HANGING_ORDER, Shop
 from workhorse_tui.demo.worker import DOOMED
 from workhorse_tui.session import Session
@@ -38,11 +38,12 @@ def demo_session(pool_size: int | None, output: int) -> Iterator[Session]:
         app = shop.app
         stack.callback(app.close)
         app.migrate()
-        invent_past(shop, app.reports.now())
+        invent_past(shop, opened_at := app.reports.now())
         hanging, *_ = shop.post_ledger.enqueue_many({"order": HANGING_ORDER + n} for n in range(_BLOCKED + 1))
         first = shop.charge.enqueue(51_500, "tok_4242")
         doomed = stack.enter_context(_worker_process(url, DOOMED, output))
         _lose_mails(shop)
+        invent_runs(shop, opened_at)
         _until(lambda: app.jobs.get(first.id).state == "started")
         _suspend(doomed, lambda: app.queues.pause("newsletter", "waiting for the new template"))
         stack.enter_context(_worker_process(url, "healthy", output))

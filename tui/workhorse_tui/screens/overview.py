@@ -70,7 +70,7 @@ class Overview(TableView[Any]):
         workers = Grid[WorkerInfo](
             Column("WORKER", lambda worker: cells.text(worker.label), elastic=True),
             Column("BUSY", partial(busy_meter, bar=8), from_width=44),
-            Column("BEAT", partial(heartbeat, vitals), right=True, from_width=30),
+            Column("SEEN", partial(heartbeat, vitals), right=True, from_width=30),
             Column("STATE", partial(worker_state, vitals)),
         )
 
@@ -132,7 +132,12 @@ class Overview(TableView[Any]):
         part, row = next(part for part in self._parts if part.table is self.table), self.table.selected
         back = [Key("esc", "problems", partial(self.focus_on, self._problems))] * (self.table is not self._problems)
         own = [] if row is None else part.keys(row)
-        return [*own, Key("tab", "next pane", partial(self._turn, 1)), *back, self._activity.range_key()]
+        return [
+            *own,
+            Key("tab", "next pane", partial(self._turn, 1), in_bar=len(self._shown) > 1),
+            *back,
+            self._activity.range_key(),
+        ]
 
     def move(self, key: str) -> bool:
         if step := turn_of(key):

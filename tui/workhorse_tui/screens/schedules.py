@@ -115,16 +115,24 @@ class Schedules(TableView[Schedule]):
     def __init__(self, console: Console) -> None:
         super().__init__(console)
         self._feed = Feed(lambda: self.ops.schedules.notable(others=_MOST_SET, match=self.filter_text or None))
+        self._applications = Feed(
+            lambda: self.ops.schedules.applications(one.key for one in self._feed.value or ()), every=3
+        )
         self._ranking = ranking = RankedSchedules(self.vitals, self._feed)
         grid = Grid[Schedule](
             Column("SCHEDULE", lambda one: cells.text(one.key), elastic=True, order=lambda one: one.key),
+            Column("APP", self._application, elastic=True, is_wanted=self._has_several),
             Column("STATUS", lambda one: cells.state(ranking.status(one)), order=ranking.status),
             Column("WHEN", lambda one: cells.text(one.declaration.expression, "accent"), elastic=True),
             Column("ZONE", lambda one: cells.text(one.declaration.timezone, "muted"), elastic=True),
             Column("NEXT", ranking.next_run, right=True, order=lambda one: -one.next_at.timestamp()),
             Column("LATE", ranking.lateness, right=True, from_width=90),
             Column(
-                "OPEN", lambda one: cells.count(one.open_runs), True, from_width=90, order=lambda one: one.open_runs
+                "UNFINISHED",
+                lambda one: cells.count(one.open_runs),
+                True,
+                from_width=90,
+                order=lambda one: one.open_runs,
             ),
             Column("LAST RUNS", lambda one: _outcomes(20 if self.app.size.width > 130 else 9, one)),
             Column("SUCCEEDED", lambda one: self.vitals.age(one.last_success_at), right=True, from_width=130),
@@ -137,11 +145,18 @@ class Schedules(TableView[Schedule]):
         )
         self._about = Pane(self._describe, "Selected schedule")
 
+    def _application(self, schedule: Schedule) -> Line:
+        return cells.text((self._applications.value or {}).get(schedule.key), "accent")
+
+    def _has_several(self) -> bool:
+        names = {*(self._applications.value or {}).values(), *(worker.application for worker in self.vitals.workers)}
+        return len(names) > 1
+
     def compose(self) -> ComposeResult:
         yield from (self.table, self._about)
 
     def feeds(self) -> list[Feed[Any]]:
-        return [self._feed, self._past.feed]
+        return [self._feed, self._past.feed, self._applications]
 
     def offered_keys(self) -> list[Key]:
         console, schedule = self.console, self.table.selected

@@ -17,6 +17,8 @@ from workhorse_tui.screens.base import TextView
 
 _ASK_EVERY = 2.0  # Seconds
 
+_Answer = tuple[Job | None, Stack | WorkhorseError]
+
 
 def stack_key(console: Console, job: Job | int) -> Key:
     """Returns the key that opens a job's stack. An id stands for the abandoned thread of that job."""
@@ -46,17 +48,22 @@ class StackPage(TextView):
     def prepare(self) -> None:
         if time.monotonic() >= self._ask_at and not (self.console.refresher.is_frozen and self._stack):
             self._ask_at = float("inf")
-            ask = partial(self.ops.jobs.stack, self._job_id, abandoned=self._job is None)
-            self.console.in_background(ask, self._take, self._take)
-            if self._job:  # An error is ignored here, since the read of the stack fails too and shows it.
-                self.console.in_background(partial(self.ops.jobs.get, self._job_id), self._follow, lambda _: None)
+            self.console.in_background(self._ask, self._take, lambda error: self._take((self._job, error)))
 
-    def _follow(self, job: Job) -> None:
+    def _ask(self) -> _Answer:
+        """Reads the job once, and asks about that very attempt, so that the worker and the frames belong together."""
+        job = self.ops.jobs.get(self._job_id) if self._job else None
+        try:
+            return job, self.ops.jobs.stack(job or self._job_id, abandoned=job is None)
+        except WorkhorseError as error:
+            return job, error
+
+    def _take(self, answer: _Answer) -> None:
+        job, found = answer
+        if job and self._job and job.claim != self._job.claim:
+            self._stack = None
         self._job = job
-        self.console.paint()
-
-    def _take(self, answer: Stack | WorkhorseError) -> None:
-        self._stack, self._refusal = (answer, None) if isinstance(answer, Stack) else (self._stack, answer)
+        self._stack, self._refusal = (found, None) if isinstance(found, Stack) else (self._stack, found)
         self._ask_at = time.monotonic() + _ASK_EVERY
         self.console.paint()
 

@@ -109,7 +109,7 @@ def run_in_words(run: Run, vitals: Vitals) -> Line:
     several = [span(f"{run.count:,} x ")] * (run.count > 1)
     facts = [
         run.job_id and f"#{run.job_id}",
-        run.started_at and run.count == 1 and f"started {vitals.instant(run.started_at)}",
+        run.started_at and run.count == 1 and f"began {vitals.instant(run.started_at)}",
         (run.lateness or 0) >= 2 and run.count == 1 and f"{brief(run.lateness or 0)} late",
         run.duration is not None and f"took {'up to ' * (run.count > 1)}{cells.duration(run.duration)}",
         run.outcome == COMING and cells.relative(run.occurrence, vitals.now),

@@ -6,7 +6,7 @@ from functools import partial
 from workhorse.model.filters import JobFilter
 from workhorse.model.records import WorkerInfo
 from workhorse.model.text import counted
-from workhorse.model.words import worker_word
+from workhorse.model.words import restarts_in_words, worker_word
 from workhorse_tui import cells
 from workhorse_tui.actions.confirmed import worker_actions
 from workhorse_tui.interface import Console
@@ -50,12 +50,12 @@ def _time_since(vitals: Vitals, since: datetime | None, role: str = "") -> Line:
     return vitals.age(since, role)
 
 
-def _queues_or_error(worker: WorkerInfo) -> Line:
+def _detail(worker: WorkerInfo) -> Line:
     jobs = " ".join(f"#{job}" for job in worker.abandoned)
     threads = [span(f"{counted(len(worker.abandoned), 'abandoned thread')}: {jobs}", "warning")] if jobs else []
-    return joined(
-        [cells.text(worker.error, "critical") if worker.error else cells.text(worker.queues, "accent"), threads]
-    )
+    first = cells.text(worker.error, "critical") if worker.error else [span(f"serves {worker.queues}", "muted")]
+    restarts = [span(restarts_in_words(worker), "warning")] if worker.restarts else []
+    return joined([restarts, first, threads])
 
 
 def _jobs_of(worker: WorkerInfo) -> JobFilter:
@@ -63,13 +63,14 @@ def _jobs_of(worker: WorkerInfo) -> JobFilter:
 
 
 class Workers(TableView[WorkerInfo]):
-    filter_example = "any part of a host, pid or state"
+    filter_example = "any part of a host, pid, state or application"
 
     def __init__(self, console: Console) -> None:
         super().__init__(console)
         vitals = self.vitals
         grid = Grid[WorkerInfo](
             Column("HOST", lambda worker: cells.text(worker.host), elastic=True, order=lambda worker: worker.host),
+            Column("APP", lambda one: cells.text(one.application, "accent"), elastic=True, is_wanted=self._has_several),
             Column("PID", lambda worker: cells.text(worker.pid, "muted"), right=True),
             Column("SLOT", lambda worker: cells.text(worker.slot, "muted"), elastic=True, from_width=120),
             Column("STATE", partial(worker_state, vitals), order=lambda worker: worker.state),
@@ -84,8 +85,8 @@ class Workers(TableView[WorkerInfo]):
                 right=True,
                 order=lambda worker: worker.memory_mb,
             ),
-            Column("BEAT", partial(heartbeat, vitals), right=True),
-            Column("POLL", lambda worker: _time_since(vitals, worker.polled_at), right=True),
+            Column("SEEN", partial(heartbeat, vitals), right=True),
+            Column("POLLED", lambda worker: _time_since(vitals, worker.polled_at), right=True, from_width=90),
             Column(
                 "UP",
                 lambda worker: vitals.age(worker.started_at),
@@ -94,11 +95,14 @@ class Workers(TableView[WorkerInfo]):
                 order=lambda worker: -worker.started_at.timestamp(),
             ),
             Column("RELEASE", lambda worker: cells.text(worker.release, "muted"), elastic=True, from_width=140),
-            Column("QUEUES", _queues_or_error, elastic=True, most_lines=3),
+            Column("DETAIL", _detail, elastic=True, most_lines=4),
         )
         advice = "Start one with `workhorse run`, or this console with --workers 4."
         self.table = Table("Workers", grid, lambda worker: worker.id, partial(self.nothing, "workers", advice))
         self.below = JobsBelow(self, "Its jobs", _jobs_of)
+
+    def _has_several(self) -> bool:
+        return len({worker.application for worker in self.vitals.workers}) > 1
 
     def offered_keys(self) -> list[Key]:
         console, worker = self.console, self.table.selected
@@ -112,6 +116,6 @@ class Workers(TableView[WorkerInfo]):
         ]
 
     def prepare(self) -> None:
-        matching = [one for one in self.vitals.workers if self.matches(one.label, one.state)]
+        matching = [one for one in self.vitals.workers if self.matches(one.label, one.state, one.application or "")]
         self.table.show(sorted(matching, key=partial(by_health, self.vitals)))
         super().prepare()

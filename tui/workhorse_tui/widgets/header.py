@@ -87,7 +87,7 @@ class Header(Pane):
         }
         # While the line is too wide, figures are dropped or shortened, the least useful first.
         empty: list[tuple[str, Line]] = [(name, []) for name in ("locked", "expired") if not getattr(summary, name)]
-        for name, shorter in (("later", []), *empty, ("due", due), ("running", running)):
+        for name, shorter in (("later", []), ("running", running), ("due", due), *empty):
             if width_of(joined(figures.values())) > width:
                 figures[name] = shorter
         roomy = joined(figures.values(), 4)
