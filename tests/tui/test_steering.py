@@ -187,7 +187,7 @@ def test_times_start_in_the_zone_of_tz_and_z_turns_to_utc(greet, operate, monkey
         operator.wait_for("2100-01-01 00:00:00", "Timeline  UTC")
 
 
-def test_a_filter_is_completed_and_a_slow_search_is_stopped_by_esc(app, greet, operate, monkeypatch):
+def test_a_filter_is_completed_and_a_slow_listing_is_stopped_by_esc(app, greet, operate, monkeypatch):
     greet.enqueue()
     release, jobs = threading.Event(), type(app.jobs)
     listing = jobs.list
@@ -200,8 +200,8 @@ def test_a_filter_is_completed_and_a_slow_search_is_stopped_by_esc(app, greet, o
     operator.press("2")
     operator.wait_for("greet")
     try:
-        operator.press("/", "n", "tab", "tab", *"needle", "enter")
-        operator.wait_for("/name:greet needle", "esc stop searching")
+        operator.press("/", *"queue:q n", "tab", "tab", *"needle", "enter")
+        operator.wait_for("/queue:q name:greet needle", "esc stop searching")
         operator.press("escape")
         operator.wait_for("1 of 1", gone="needle")
     finally:

@@ -6,10 +6,13 @@ from datetime import datetime
 from math import ceil
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from workhorse.limits.throttling import Throttles
 from workhorse.model.options import NO_QUEUE, named_queue
 from workhorse.model.records import Queue, Trend
 from workhorse.model.times import brief, from_micros
+from workhorse.problems import floods
 from workhorse.problems.diagnosis import describe_queues, trend_of
 from workhorse.problems.kinds import Problem
 from workhorse.problems.queues import DEPTH_CAP, count_due
@@ -33,14 +36,15 @@ def find(view: SystemView) -> Iterator[Problem]:
     found = [one for one in _overdue(view) if _can_be_judged(one, view)] if view.running else []
     for one in found:
         if one.trend.bound_by == "limit" and _lasts(one.trend, f"queue {one.queue.name}", view):
-            yield _of_a_limit(one, view)
+            yield _with_flood(_of_a_limit(one, view), one.queue, view)
     if starved := [one for one in found if one.trend.bound_by == "pool" and _lasts(one.trend, _POOL, view)]:
         # Queues take turns in a full pool, so one of them may stand still while the work as a whole shrinks.
         changed_at = max(worker.started_at for worker in view.running)
         rates = view.meter.rates(None, min(view.max_wait(named_queue(one.queue.name)) for one in starved), changed_at)
         whole = Trend(60 * rates.arriving, 60 * rates.leaving, "pool", None)
         if _lasts(whole, _POOL, view) or not all(worker.queues.everything for worker in view.running):
-            yield _of_the_pool(starved, whole, view)
+            deepest = max((one.queue for one in starved), key=lambda queue: queue.due)
+            yield _with_flood(_of_the_pool(starved, whole, view), deepest, view)
 
 
 def _overdue(view: SystemView) -> Iterator[_Backlog]:
@@ -89,6 +93,18 @@ def _summary(where: str, due: object, since: datetime, trend: Trend, view: Syste
     growth = round(trend.arriving - trend.leaving)
     course = f"grows by {growth:,} a minute" if growth > 0 else "is not shrinking"
     return f"{where} {brief(view.now - since)} behind with {due} due, and {course}"
+
+
+def _with_flood(problem: Problem, queue: Queue, view: SystemView) -> Problem:
+    """Names the argument that most of the queue's jobs share, and offers to move those aside."""
+    if (flood := floods.find(view.conn, queue.name)) is None:
+        return problem
+    problem = replace(problem, cause=f"{problem.cause} In a sample of the waiting jobs: {flood}.")
+    if queue.ordered or flood.jobs is None:  # A move would break their order, or make room for nobody.
+        return problem
+    move = f"`workhorse jobs move {flood.jobs.as_options()} --to-queue NAME`"
+    keys = f"`m` moves those aside, so that the others can run. {problem.console_remedy}"
+    return replace(problem, jobs=flood.jobs, remedy=f"Move those aside: {move}. {problem.remedy}", console_remedy=keys)
 
 
 def _of_a_limit(backlog: _Backlog, view: SystemView) -> Problem:

@@ -121,6 +121,9 @@ def _unknown_name(job: Job) -> Problem:
     summary = f"no live worker knows {job.name}{_its_queue(job)}"
     remedy = f"Start a worker that has it, or {command('jobs cancel --name {}', job.name)}."
     keys = "Start a worker that has it; or `x` cancels these jobs."
+    if not job.name.startswith(COMMAND_PREFIX):
+        remedy += f" If it was renamed: {command('jobs move --name {} --to-name NEW', job.name)}."
+        keys = "Start a worker that has it. If it was renamed, `m` gives these jobs the new name; `x` cancels them."
     return _nobody_takes(
         job, JobFilter(states=("waiting",), name=job.name), f"name:{job.name}", summary, cause, remedy, keys
     )

@@ -7,68 +7,74 @@ import msgspec
 
 from workhorse.model.errors import NotFound, Refused, WorkhorseError
 from workhorse.model.filters import JobFilter
-from workhorse.model.records import Count, Job
+from workhorse.model.records import Job, Preview
 from workhorse.model.text import counted
 from workhorse.ops.jobs import BulkResult, Verb
+from workhorse.ops.previews import NO_UNDO
 from workhorse_tui.cells import meter, number
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key
-from workhorse_tui.lines import Line, span
+from workhorse_tui.lines import Line, cut, span
 from workhorse_tui.widgets.dialog import TEXT_WIDTH, Dialog
 
 Progress = Callable[[int], None]
 
-_COUNT_CAP = 1_000_000
+COUNT_CAP = 1_000_000
 _WORDS = {"reset": ("Retry", "Retrying", "Retried"), "cancel": ("Cancel", "Cancelling", "Cancelled")}
 _UNLESS_STATED = {"reset": "failed, expired or cancelled", "cancel": "waiting"}
 EFFECTS = {
-    "reset": "Each goes back to waiting in its old place, with its retries restored.",
-    "cancel": "A cancelled job does not run. It stays in the list, and can be retried.",
+    "reset": f"Each goes back to waiting in its old place, with its retries restored. {NO_UNDO}",
+    "cancel": "A cancelled job does not run. It stays in the list, and the cancel can be undone on the Log.",
 }
 
 
-def matching_key(console: Console, name: str, label: str, verb: Verb, where: JobFilter) -> Key:
-    """Returns a key that retries or cancels all jobs that match. Its capital letter always works too."""
-    return Key(name, label, lambda: _Matching(console, verb, where).ask(), writes=True, alias=name.upper())
+class Question:
+    """Asks whether to go on, and meanwhile has `look` find out what the action would touch.
 
+    An early `y` waits for that. It is dropped if there are consequences, which the operator has not seen yet.
+    """
 
-class _Matching:
-    """Asks whether to act on all matching jobs, and counts them meanwhile. An early `y` waits for the count."""
-
-    def __init__(self, console: Console, verb: Verb, where: JobFilter) -> None:
-        self._console, self._verb, self._where = console, verb, where
-        self._total: Count | None = None
+    def __init__(
+        self,
+        console: Console,
+        title: str,
+        verb: str,
+        subject: Line,
+        effect: str,
+        look: Callable[[], Preview],
+        go: Callable[[Preview], object],
+        *,
+        is_about_jobs: bool = True,
+    ) -> None:
+        self._console, self._verb, self._subject, self._effect = console, verb, subject, effect
+        self._look, self._go, self._is_about_jobs = look, go, is_about_jobs
+        self._preview: Preview | None = None
         self._is_confirmed = False
-        keys = [Key("y", f"{_WORDS[verb][0].lower()} them all", self._confirm)]
-        self._dialog = Dialog(f"{_WORDS[verb][0]} all that match?", self._body, keys, "warning")
+        keys = [Key("y", f"{verb} them all" if is_about_jobs else verb, self._confirm)]
+        self._dialog = Dialog(title, self._body, keys, "warning")
 
     def ask(self) -> None:
         self._console.dialog = self._dialog
-        self._console.in_background(self._count, self._counted, self._give_up)
+        self._console.in_background(self._look, self._looked, self._give_up)
 
     def _body(self) -> list[Line]:
-        total, where = self._total, self._where
-        amount = "Counting the jobs…" if total is None else f"{total} job{'s' * (total != 1)}"
-        states = [] if where.states else [span(f" that are {_UNLESS_STATED[self._verb]}")]
-        scope = [span(" matching "), span(where, "accent")] if str(where) else []
-        reruns = self._verb == "reset" and "succeeded" in where.phases
-        warning = [[span("Jobs that succeeded will run again.", "warning")]] if reruns else []
-        return [[span(amount, "strong"), *states, *scope], [], [span(EFFECTS[self._verb], "muted")], *warning]
+        preview, effect = self._preview, [[span(self._effect, "muted")]] * bool(self._effect)
+        if preview is None:
+            counting = [span("Counting the jobs…" if self._is_about_jobs else "Looking at: ", "strong")]
+            return [[*counting, *self._subject], [], *effect]
+        amount = span(f"{preview.total} job{'s' * (preview.total != 1)}", "strong")
+        names = span(cut(preview.by_name(), 200))
+        head = [[amount, *self._subject], [names]] if self._is_about_jobs else [self._subject]
+        head += [[amount, span(": "), names]] * bool(preview.total and not self._is_about_jobs)
+        return [*head, [], *consequence_lines(preview), *effect]
 
-    def _count(self) -> tuple[JobFilter, Count]:
-        # The filter ends at this moment, so that the action leaves out jobs that come after the question.
-        ops, where = self._console.ops, self._where
-        now = ops.reports.now()
-        until = where.finished_before or (now if self._verb == "reset" else None)
-        where = msgspec.structs.replace(where, created_before=now, finished_before=until)
-        return where, ops.jobs.count_affected(self._verb, where, cap=_COUNT_CAP)
-
-    def _counted(self, result: tuple[JobFilter, Count]) -> None:
-        self._where, self._total = result
-        if not self._total:
-            self._give_up(f"There is no job to {_WORDS[self._verb][0].lower()}.")
-        elif self._is_confirmed and self._console.dialog is self._dialog:
-            self._confirm()
+    def _looked(self, preview: Preview) -> None:
+        self._preview = preview
+        if self._is_about_jobs and not preview.total:
+            self._give_up(f"There is no job to {self._verb}.")
+        elif self._is_confirmed and self._console.dialog is self._dialog and not consequence_lines(preview):
+            self._console.dialog = None
+            self._go(preview)
         self._console.paint()
 
     def _give_up(self, why: object) -> None:
@@ -77,16 +83,65 @@ class _Matching:
             self._console.report(why, "warning")
 
     def _confirm(self) -> None:
-        console, verb, where = self._console, self._verb, self._where
-        self._is_confirmed, console.dialog = True, self._dialog
-        if self._total is not None:
-            _run(console, verb, self._total, lambda progress: console.ops.jobs.apply(verb, where, progress=progress))
+        if self._preview is None:
+            self._is_confirmed, self._console.dialog = True, self._dialog
+        else:
+            self._go(self._preview)
+
+
+def consequence_lines(preview: Preview) -> list[Line]:
+    """Leaves out that a retry cannot be undone, which its question says from the start."""
+    return [[span(one, "warning")] for one in preview.consequences if one != NO_UNDO]
+
+
+def matching(where: JobFilter, unless_stated: str) -> Line:
+    """Returns what follows the number of jobs in a question."""
+    states = [] if where.states else [span(f" that are {unless_stated}")]
+    return [*states, *([span(" matching "), span(cut(str(where), 200), "accent")] if str(where) else [])]
+
+
+def matching_key(console: Console, name: str, label: str, verb: Verb, where: JobFilter) -> Key:
+    """Returns a key that retries or cancels all jobs that match. Its capital letter always works too."""
+    return Key(name, label, lambda: _ask_about_matching(console, verb, where), writes=True, alias=name.upper())
+
+
+def _ask_about_matching(console: Console, verb: Verb, where: JobFilter) -> None:
+    (word, doing, did), jobs, until_now = _WORDS[verb], console.ops.jobs, where
+
+    def look() -> Preview:
+        # The filter ends at this moment, so that the action leaves out jobs that come after the question.
+        nonlocal until_now
+        now = console.ops.reports.now()
+        until = where.finished_before or (now if verb == "reset" else None)
+        until_now = msgspec.structs.replace(where, created_before=now, finished_before=until)
+        return jobs.preview(verb, until_now, cap=COUNT_CAP)
+
+    def work(progress: Progress) -> tuple[str, str]:
+        return outcome(did, jobs.apply(verb, until_now, progress=progress), can_be_undone=verb == "cancel")
+
+    def go(preview: Preview) -> None:
+        run_with_progress(console, doing, preview.total, work)
+
+    subject = matching(where, _UNLESS_STATED[verb])
+    Question(console, f"{word} all that match?", word.lower(), subject, EFFECTS[verb], look, go).ask()
+
+
+def outcome(did: str, result: BulkResult, *, can_be_undone: bool = False) -> tuple[str, str]:
+    undo = " On the Log, u undoes it." * (can_be_undone and result.action_id is not None)
+    return left_alone(f"{did} {counted(result.changed, 'job')}.{undo}", result.skipped, result.first_refusal)
+
+
+def left_alone(text: str, count: int, first_refusal: str | None) -> tuple[str, str]:
+    """Returns the message for an action's end, and its role."""
+    return (f"{text} {count:,} left alone: {first_refusal}", "warning") if count else (text, "good")
 
 
 def apply_to_marked(console: Console, verb: Verb, jobs: Sequence[Job]) -> None:
     """Retries or cancels jobs one by one, so that a job is left alone if it has changed since it was shown."""
 
-    def work(progress: Progress) -> BulkResult:
+    _, doing, did = _WORDS[verb]
+
+    def work(progress: Progress) -> tuple[str, str]:
         act, refusals = console.ops.jobs.reset if verb == "reset" else console.ops.jobs.cancel, []
         for done, job in enumerate(jobs, 1):
             try:
@@ -94,13 +149,13 @@ def apply_to_marked(console: Console, verb: Verb, jobs: Sequence[Job]) -> None:
             except (Refused, NotFound) as error:
                 refusals.append(str(error))
             progress(done)
-        return BulkResult(len(jobs) - len(refusals), len(refusals), next(iter(refusals), None))
+        return outcome(did, BulkResult(len(jobs) - len(refusals), len(refusals), next(iter(refusals), None)))
 
-    _run(console, verb, len(jobs), work)
+    run_with_progress(console, doing, len(jobs), work)
 
 
-def _run(console: Console, verb: Verb, total: int, work: Callable[[Progress], BulkResult]) -> None:
-    _, doing, did = _WORDS[verb]
+def run_with_progress(console: Console, doing: str, total: int, work: Callable[[Progress], tuple[str, str]]) -> None:
+    """`work` returns the message for its end, and its role."""
     handled, stop = 0, threading.Event()
 
     def progress(count: int) -> None:
@@ -118,13 +173,9 @@ def _run(console: Console, verb: Verb, total: int, work: Callable[[Progress], Bu
             console.dialog = None
         console.report(text, role)
 
-    def succeeded(result: BulkResult) -> None:
-        left = f" {result.skipped:,} left alone: {result.first_refusal}" if result.skipped else ""
-        end(f"{did} {counted(result.changed, 'job')}.{left}", "warning" if left else "good")
-
     dialog = console.dialog = Dialog(doing, body, dismissal="stop here", on_dismiss=stop.set)
     console.in_background(
         lambda: work(progress),
-        succeeded,
+        lambda message: end(*message),
         lambda error: end(f"Stopped after {counted(handled, 'job')}: {error}", "warning"),
     )

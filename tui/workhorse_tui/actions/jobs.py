@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from workhorse.core.liveness.deaths import is_culprit
-from workhorse.model.records import Job
-from workhorse.model.states import CANCELLED, FINISHED, HELD, LOCKED, STARTED, SUCCEEDED
+from workhorse.model.filters import MOST_IDS, JobFilter
+from workhorse.model.records import Job, Preview
+from workhorse.model.states import CANCELLED, FINISHED, HELD, LOCKED, STARTED, STATES, SUCCEEDED
 from workhorse.model.text import counted
 from workhorse.model.times import brief
 from workhorse.ops.jobs import Verb
-from workhorse_tui.actions.bulk import EFFECTS, apply_to_marked
+from workhorse_tui.actions.bulk import EFFECTS, apply_to_marked, consequence_lines
 from workhorse_tui.actions.rerun import rerun_key
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key
@@ -55,12 +56,27 @@ def _ask_about_marked(console: Console, verb: Verb, jobs: Sequence[Job], unmark:
         [span(f"#{job.id} {_WILL_CRASH}", "warning")] for job in jobs if verb == "reset" and is_culprit(job.error)
     ][:1]
     word = "retry" if verb == "reset" else verb
-    console.dialog = Dialog(
+    title, body = (
         f"{word.title()} {counted(len(jobs), 'marked job')}?",
         [*listed, *more, [], [span(EFFECTS[verb], "muted")]],
-        [Key("y", f"{word} them", confirm)],
-        "warning",
     )
+    _show(
+        console, Dialog(title, body, [Key("y", f"{word} them", confirm)], "warning"), jobs if verb == "cancel" else []
+    )
+
+
+def _show(console: Console, dialog: Dialog, to_cancel: Sequence[Job]) -> None:
+    """Shows a question. If it is about cancelling members of a batch, it also says what that batch will do."""
+
+    def with_consequences(preview: Preview) -> None:
+        assert not callable(dialog.body)
+        dialog.body, console.dialog = [*dialog.body, *consequence_lines(preview)], dialog
+
+    if members := tuple(job.id for job in to_cancel if job.batch_id)[:MOST_IDS]:
+        where = JobFilter(ids=members, states=STATES)
+        console.before_next_key(partial(console.ops.jobs.preview, "cancel", where), with_consequences)
+    else:
+        console.dialog = dialog
 
 
 class _OneJob:
@@ -113,6 +129,7 @@ class _OneJob:
     def ask_to_cancel(self) -> None:
         if self._job.phase == STARTED:
             effect = "Its worker asks it to stop. It keeps its queue until it does; to free that now, reset it."
+            effect += " This cannot be undone."
             self._ask("cancel", span(effect, "muted"), self._jobs.cancel, "Cancelling job #{}: it was asked to stop.")
         else:
             self._ask("cancel", span(EFFECTS["cancel"], "muted"), self._jobs.cancel, "Cancelled job #{}.")
@@ -122,7 +139,8 @@ class _OneJob:
         subject = [*_named(job), span(f", {job.state}" + (f", in queue {job.queue}" if job.queue else ""))]
         error = [[span(cut(job.error, 200), "critical")]] if job.error else []
         keys = [self._key("y", f"{word} it", act, outcome)]
-        self._console.dialog = Dialog(f"{word.title()} job #{job.id}?", [subject, *error, [], [effect]], keys)
+        dialog = Dialog(f"{word.title()} job #{job.id}?", [subject, *error, [], [effect]], keys)
+        _show(self._console, dialog, [job] if word == "cancel" else [])
 
     def _key(self, name: str, label: str, act: Callable[[Job], object], outcome: str) -> Key:
         def work() -> str:

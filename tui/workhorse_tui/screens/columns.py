@@ -50,7 +50,7 @@ def job_grid(vitals: Vitals, feed: Feed[Any]) -> Grid[Job]:
 
 def action_grid(vitals: Vitals, most_lines: int = 1) -> Grid[Action]:
     def what(entry: Action) -> Line:
-        return joined([[span(entry.target)], [span(entry.detail, "muted")] if entry.detail else []])
+        return joined([[span(entry.target)], [span(entry.outcome, "muted")] if entry.outcome else []])
 
     return Grid(
         Column("WHEN", lambda entry: cells.text(vitals.instant(entry.at), "muted"), order=lambda entry: entry.id),

@@ -7,15 +7,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from workhorse.model.errors import CommandFailed, NotFound
-from workhorse.model.records import AttemptRecord, Job, JobDetail
-from workhorse.model.states import SNOOZED
+from workhorse.model.filters import JobFilter
+from workhorse.model.records import AttemptRecord, Children, Job, JobDetail
+from workhorse.model.states import SNOOZED, WAITING
 from workhorse.model.text import masked, storable
 from workhorse.model.times import brief
 from workhorse_tui import cells
+from workhorse_tui.actions.moving import move_key
 from workhorse_tui.cells import as_json
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key
-from workhorse_tui.lines import Line, Span, blank, fact_lines, heading, labelled, paragraphs, span, wrap
+from workhorse_tui.lines import Line, Span, blank, fact_lines, fit, heading, labelled, paragraphs, span, wrap
 from workhorse_tui.refresh import Feed
 from workhorse_tui.screens.base import TextView
 from workhorse_tui.screens.stack import keys_of
@@ -26,6 +28,8 @@ from workhorse_tui.vitals import Vitals
 _LONGEST_VALUES = 8_000
 _LINES_BESIDE_LIVE_LOG = 20
 _ATTEMPTS_IN_FULL = 10
+_MOST_CHILDREN = 4
+_STATE_WIDTH = 11
 MOST_ATTEMPTS = 50
 
 
@@ -49,6 +53,15 @@ class JobPage(TextView):
             for name, other in (("[", detail.job.waits_for or detail.job.rerun_of), ("]", detail.job.rerun_as))
             if other
         ]
+        if parent := detail.job.parent_id:
+            links.append(Key("<", f"parent #{parent}", partial(open_job, self.console, parent)))
+        if detail.children and (first := detail.children.first):
+            links.append(Key(">", f"child #{first[0].id}", partial(open_job, self.console, first[0].id)))
+            links.append(
+                Key("enter", "list children", partial(self.console.go_to, "Jobs", None, f"parent:{detail.job.id}"))
+            )
+        if detail.job.phase in WAITING:
+            links.append(move_key(self.console, "move", JobFilter(ids=(detail.job.id,))))
         if batch := detail.job.batch_id:
             links.append(Key("b", f"batch {batch}", partial(self.console.go_to, "Batches", batch, str(batch))))
         keys = keys_of(self.console, detail.job)
@@ -77,7 +90,8 @@ def describe_job(detail: JobDetail, vitals: Vitals, width: int, height: int) -> 
     ]
     values = [_values("Arguments", job.arguments, width), *([_values("Meta", job.meta, width)] if job.meta else [])]
     result = [] if job.result is None else [[heading("Result", width), *_text(as_json(masked(job.result)), width)]]
-    sections = [*attempts[:1], *result, *values, _timeline(detail, vitals, width), *attempts[1:]]
+    children = [_children(detail.children, vitals, width)] if detail.children else []
+    sections = [*children, *attempts[:1], *result, *values, _timeline(detail, vitals, width), *attempts[1:]]
     if len(attempts) == MOST_ATTEMPTS:
         more = f"These are the latest {MOST_ATTEMPTS} attempts. `workhorse jobs show {job.id} --limit N` shows more."
         sections.append(wrap([span(more, "muted")], width))
@@ -99,6 +113,7 @@ def _facts(job: Job, vitals: Vitals) -> dict[str, Span]:
         "debounce": job.debounce_key,
         "follows": job.waits_for and f"#{job.waits_for}",
         "batch": job.batch_id,
+        "parent": job.parent_id and f"#{job.parent_id} enqueued it",
         "worker": job.owner,
         "snoozed": job.is_snoozed
         and f"until {vitals.instant(job.perform_at)}" + (f": {job.error}" if job.error else ""),
@@ -107,6 +122,15 @@ def _facts(job: Job, vitals: Vitals) -> dict[str, Span]:
         "options": ", ".join(limit for limit in limits if isinstance(limit, str)),
     }
     return {label: span(value) for label, value in facts.items() if value}
+
+
+def _children(children: Children, vitals: Vitals, width: int) -> list[Line]:
+    lines = [heading("Children", width, span(f"it enqueued {children}", "muted"))]
+    for job in children.first[:_MOST_CHILDREN]:
+        error = [blank(2), span(job.error, "critical" if job.state == "failed" else "muted")] if job.error else []
+        state = fit(cells.state(vitals.state_of(job)), _STATE_WIDTH)
+        lines.append(fit([*state, span(f"#{job.id} {job.name}"), *error], width))
+    return lines + [[span("and more", "muted")]] * (children.total > _MOST_CHILDREN)
 
 
 def _text(text: str, width: int) -> Sequence[Line]:

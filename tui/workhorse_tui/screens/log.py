@@ -6,6 +6,7 @@ from functools import partial
 from textual.app import ComposeResult
 
 from workhorse.model.records import Action
+from workhorse_tui.actions.undoing import undo_key
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key
 from workhorse_tui.lines import Line, span, wrap
@@ -19,7 +20,7 @@ _LOG_RECORD = re.compile(r"\d{4}-\d\d-\d\dT([\d:]{8})\S* ([A-Z]+) ")
 
 
 def _in_words(entry: Action) -> str:
-    return f"{entry.at:%Y-%m-%d %H:%M:%S} {entry.actor} {entry.action} {entry.target} {entry.detail or ''}".strip()
+    return f"{entry.at:%Y-%m-%d %H:%M:%S} {entry.actor} {entry.action} {entry.target} {entry.outcome}".strip()
 
 
 def _coloured(line: str) -> Line:
@@ -65,7 +66,8 @@ class Log(PagedView[Action]):
         self._output.frame_role = "accent" if self._is_in_output else "frame"
 
     def offered_keys(self) -> list[Key]:
-        keys, entry = self.filter_keys(), self.table.selected
+        entry = self.table.selected
+        keys = [*([undo_key(self.console, entry)] if entry else []), *self.filter_keys()]
         if self._source:
             other = "actions" if self._is_in_output else "output"
             keys.append(Key("tab", f"scroll the {other}", self._change_pane))

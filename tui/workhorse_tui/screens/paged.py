@@ -48,6 +48,11 @@ class PagedView(TableView[T]):
         return _MOST_SORTED if self._is_sorted else self.stride if self._is_bound_for_end else WINDOW
 
     @property
+    def rows_wanted(self) -> int:
+        """How many of the list's rows it takes to fill the window where it is now."""
+        return len(self._starts) * _HALF + self._limit
+
+    @property
     def has_more(self) -> bool:
         return len(self.table.rows) >= (_MOST_SORTED if self._is_sorted else WINDOW)
 

@@ -6,13 +6,17 @@ from typing import Any
 
 from workhorse.batches.records import batch_label
 from workhorse.model.errors import NotFound
+from workhorse.model.filters import JobFilter
 from workhorse.model.records import Queue, Schedule
+from workhorse.model.text import MAX_NAME, storable
+from workhorse.model.values import as_id
 from workhorse_tui.actions.pausing import name_pause_key, queue_pause_key, schedule_pause_key
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key, hint
 from workhorse_tui.lines import Line, blank, cut, span, spread, tinted
 from workhorse_tui.refresh import Feed
 from workhorse_tui.screens.batches import batch_keys
+from workhorse_tui.screens.jobs import Jobs
 from workhorse_tui.screens.queues import queue_keys
 from workhorse_tui.screens.remedies import cure
 from workhorse_tui.screens.schedules import schedule_keys
@@ -48,7 +52,7 @@ class Palette(Prompt):
     """Each choice is a `Key`, so it asks what that key asks. Queues and schedules are looked up as the text changes."""
 
     def __init__(self, console: Console, present: Sequence[Key]) -> None:
-        super().__init__(Field(":", example="such as: pause mail"), self._run)
+        super().__init__(Field(":", example="such as: pause mail, or an order's number"), self._run)
         self._console, self._present = console, present
         self._found = Feed(lambda: self._look_up(self.field.text), every=3)
         self._index = 0
@@ -123,7 +127,15 @@ class Palette(Prompt):
         every = [*self._present, *(self._found.value or ()), *self._at_hand()]
         fitting = [key for key in every if all(word in key.label.lower() for word in words)]
         allowed = [key for key in fitting if (may_write or not key.writes) and not _does_the_opposite(key, words)]
-        return sorted(allowed, key=distance)
+        ranked = sorted(allowed, key=distance)
+        if len(words) != 1:
+            return ranked
+        text = self.field.text
+        find = Key("", f"find jobs with {text} as their id or in an argument", partial(self._find_jobs, text))
+        return [find, *ranked] if as_id(text) is not None else [*ranked, find]
+
+    def _find_jobs(self, text: str) -> None:
+        self._console.open(Jobs(self._console, JobFilter(about=storable(text, MAX_NAME))))
 
     def _run(self, text: str) -> None:
         if self._found.value is None and not any(key.label.lower() == text.lower() for key in self._present):

@@ -8,6 +8,7 @@ from workhorse.problems.kinds import Problem
 from workhorse_tui.actions.bulk import matching_key
 from workhorse_tui.actions.confirmed import cancel_batch_key, make_up_key, replace_key, run_now_key, worker_actions
 from workhorse_tui.actions.limits import limit_keys
+from workhorse_tui.actions.moving import move_key, rename_key
 from workhorse_tui.actions.pausing import name_pause_key, queue_pause_key, schedule_pause_key
 from workhorse_tui.actions.rerun import rerun_key
 from workhorse_tui.interface import Console
@@ -80,11 +81,13 @@ def _job_keys(console: Console, problem: Problem) -> list[Key]:
             for one in pauses
             if one.name == job.name or (one.queue and one.queue == job.queue)
         ]
+    if problem.kind == "backlog" and jobs:
+        return [move_key(console, "move aside", jobs)]
     if not jobs:
         return keys_of(console, job) if job else []
     cancel = matching_key(console, "x", "cancel all", "cancel", jobs)
     if job and job.phase in WAITING:
-        return [cancel]
+        return [cancel, rename_key(console, jobs) if jobs.name else move_key(console, "move all", jobs)]
     if problem.kind == "crash":  # Its job is the culprit, and its `jobs` are the victims.
         return [matching_key(console, "r", "retry victims", "reset", jobs), cancel._replace(label="cancel victims")]
     edit = [rerun_key(console, job)._replace(label=f"edit #{job.id}")] if job and job.phase in FINISHED else []
