@@ -12,7 +12,7 @@ PACKAGE_mysql := mysql-server-core
 PACKAGE_mariadb := mariadb-server
 PACKAGE_postgres := postgresql
 
-.PHONY: demo test test-newest test-versions test-wagtail lint calm chaos silence screenshots
+.PHONY: demo test test-newest test-oracle test-versions test-wagtail lint calm chaos silence screenshots
 .PHONY: peers bench bench-ordinary bench-scale bench-features bench-limits bench-django soak
 
 demo: $(VENV)/installed
@@ -35,6 +35,11 @@ test-wagtail: $(VENV)/installed .venv-wagtail-5/installed .venv-wagtail-6/instal
 	$(or $(NEWER_PYTHON),$(error Django 6 needs Python 3.12 or newer: name one with NEWER_PYTHON=)) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --editable '.[postgres]' 'Django==$*.*' wagtail
 	touch $@
+
+# It needs Debian's postgresql-15-orafce.
+test-oracle: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet seerdb==3.3.0
+	$(BIN)/pytest -q tests/db/oracle_emulator/check_driver.py
 
 test-newest: test-newest-mysql test-newest-mariadb test-newest-postgres
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Protocol, get_args
 from wsgiref.simple_server import WSGIRequestHandler
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest, write_to_textfile
+from prometheus_client import CollectorRegistry, generate_latest, write_to_textfile
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import ThreadingWSGIServer
 
@@ -98,11 +98,11 @@ def _names(types: Sequence[JobType]) -> Iterator[Metric]:
 
 
 def _quantiles(name: str, text: str, values: Mapping[str, Sequence[float | None]]) -> Metric:
-    family = GaugeMetricFamily(f"workhorse_{name}", text, labels=["name", "quantile"])
+    family = Metric(f"workhorse_{name}", text, "summary")  # Only a summary may have the label `quantile`.
     for job_name, pair in values.items():
         for quantile, value in zip(("0.5", "0.95"), pair, strict=True):
             if value is not None:
-                family.add_metric([job_name, quantile], value)
+                family.add_sample(family.name, {"name": job_name, "quantile": quantile}, value)
     return family
 
 
@@ -189,7 +189,7 @@ class Endpoint:
 
     def _respond(self, environ: dict[str, Any], start_response: Callable[..., object]) -> Iterable[bytes]:
         status, text = self._answer(environ["PATH_INFO"])
-        start_response(status, [("Content-Type", CONTENT_TYPE_PLAIN_0_0_4)])
+        start_response(status, [("Content-Type", "text/plain; version=0.0.4; charset=utf-8")])
         return [text.encode()]
 
     def _answer(self, path: str) -> tuple[str, str]:

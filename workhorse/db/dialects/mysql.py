@@ -213,6 +213,12 @@ class MySQL(Dialect):
     def error_code(self, error: BaseException) -> object:
         return error.args[0] if error.args else None
 
+    def gist(self, lines: list[str]) -> str:
+        if "GET_LOCK" not in lines[0]:
+            return lines[0]
+        advice = "add pool_mode=transaction to the URL, and make the tables with `workhorse db sql`"
+        return f"{lines[0]}; on a cluster without named locks, {advice}"
+
     # --- Users' transactions
 
     def mark_session(self, pooled: PoolProxiedConnection, label: str) -> str | None:
