@@ -32,7 +32,6 @@ from workhorse.model.options import CARRIED, JobOptions
 from workhorse.model.queues import QueueRule, Served
 from workhorse.model.states import LATER, READY, state_of
 from workhorse.model.times import MINUTE, SECOND, from_micros
-from workhorse.ops.actions import Actions
 from workhorse.ops.jobs import Verb
 from workhorse.schedules import declaration as schedules
 from workhorse.schedules import runs, schedule_rows
@@ -94,7 +93,6 @@ class Run:
         self.changes = itertools.count(1)
         self.declared = {}  # The options of each schedule's runs.
         self.occurrences = set()
-        self.actions = Actions(store, self.announce)
         self.stamps = {}  # Stands for the action that has made each pause and override.
         self.undoings = {}  # For each entry of the log that may be undone, what that does to the model.
 
@@ -640,8 +638,8 @@ class Run:
         changed = self.undoings.pop(id)()
         self.tell("action", id, "->", changed)
         with pytest.raises(Refused) if changed is None else contextlib.nullcontext():
-            assert not changed or self.actions.preview_undo(id).total >= changed
-            assert self.actions.undo(id).changed == changed
+            assert not changed or self.app.actions.preview_undo(id).total >= changed
+            assert self.app.actions.undo(id).changed == changed
         self.has_time_passed = True  # A job that was not due when it was cancelled may be so now.
         self.trade(self.workers[0], [], 0, is_quick=False)
 
@@ -666,8 +664,7 @@ class Run:
             operations.resume(name)
             del self.model.paused[name]
             self.announce()
-        if name not in SCHEDULES:
-            self.note_setting(self.model.paused, name, before)
+        self.note_setting(self.model.paused, name, before)
 
     @step(1.5)
     def override_or_unset(self, queue=None):

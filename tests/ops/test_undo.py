@@ -139,3 +139,16 @@ def test_the_command_line_asks_first(app, work, operator):
     assert "3 to waiting" in asked.out and "nothing was changed" in asked.complaint
     assert operator("actions", "undo", id, "--yes") == (0, "3 jobs restored\n", "")
     assert "undone; 3 jobs" in operator("actions").out and "already" in operator("actions", "undo", id).complaint
+
+
+@on_sqlite
+def test_a_schedules_pause_comes_back(app, work):
+    app.schedule("nightly", work, cron="@daily")
+    app.worker().drain()
+    app.schedules.pause("nightly", "a migration")
+    paused, first = app.schedules.get("nightly").pause, latest(app)
+    app.schedules.resume("nightly")
+    app.actions.undo(latest(app))
+    assert app.schedules.get("nightly").pause == paused
+    assert app.actions.undo(first).summary == "schedule nightly is no longer paused"
+    assert app.schedules.get("nightly").pause is None

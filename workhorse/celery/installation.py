@@ -21,7 +21,7 @@ from workhorse.celery.endings import current_run
 from workhorse.celery.messages import Message
 from workhorse.celery.tasks import HOSTNAME, TaskDefinition
 from workhorse.db.connection import Connection
-from workhorse.handles import hooked
+from workhorse.handles import as_child, hooked
 from workhorse.host import private_names
 from workhorse.model import homes, public_ids
 from workhorse.model.definitions import JobDefinition
@@ -107,7 +107,7 @@ class Installation:
             self._declare_tasks()
         sent, envelope = definition.prepare(message)
         new = hooked(self._app.registry.on_enqueue, sent.new_job, [sent.arguments])
-        new = new.changed(meta=messages.with_envelope(new.options.meta, envelope))
+        new = as_child(new.changed(meta=messages.with_envelope(new.options.meta, envelope)), self._access.link.store)
         if run and run.is_followed_by(message):
             run.ending.steps.append(msgspec.structs.replace(sent, options=new.options))
         else:

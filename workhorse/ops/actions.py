@@ -96,7 +96,7 @@ def _undoable(conn: Connection, id: int) -> tuple[Action, list[int]]:
         raise _refusal(entry, "only a cancel, a move, a pause, a resume or a change of limits can be undone")
     if entry.target.startswith("batch "):
         raise _refusal(entry, "a cancelled batch stays so; its jobs can be retried")
-    raise _refusal(entry, "an earlier version of Workhorse made it, and did not note what it replaced")
+    raise _refusal(entry, "it has left no note of what it replaced")
 
 
 def _undo(conn: Connection, entry: Action, note: Note, before: Undone) -> Undone:

@@ -21,6 +21,7 @@ from workhorse.model.errors import Refused
 from workhorse.model.records import Enqueued
 from workhorse.model.states import FAILED, SUCCEEDED
 from workhorse.model.times import SECOND, from_micros, to_micros
+from workhorse.model.undo_notes import Row, Setting
 from workhorse.schedules import catch_up, make_ups, past_runs, schedule_rows
 from workhorse.schedules.catch_up import Position
 from workhorse.schedules.schedule_rows import LockedSchedule, row
@@ -307,8 +308,25 @@ def refuse_if_unable(conn: Connection, schedule: LockedSchedule) -> None:
 
 
 def pause(conn: Connection, key: str, actor: str, reason: str | None, seconds: float | None = None) -> None:
-    schedule_rows.lock_one(conn, key).save(conn, **steering.new_pause(conn, actor, reason, seconds))
-    action_log.add(conn, actor, "pause", f"schedule {key}", steering.pause_detail(reason, seconds))
+    schedule, new = schedule_rows.lock_one(conn, key), steering.new_pause(conn, actor, reason, seconds)
+    schedule.save(conn, **new)
+    entry = action_log.add(conn, actor, "pause", f"schedule {key}", steering.pause_detail(reason, seconds))
+    action_log.add_note(conn, entry, Setting("schedule", key, stored_pause(schedule), new))
+
+
+def stored_pause(schedule: LockedSchedule) -> Row | None:
+    """Returns the columns of its pause as they were when it was read."""
+    columns = ("paused_at", "paused_by", "pause_reason", "paused_until")
+    return None if schedule.row.paused_at is None else {name: getattr(schedule.row, name) for name in columns}
+
+
+def put_back_pause(conn: Connection, note: Setting) -> None:
+    """Undoes an operator's pause or resume, unless there has been another since."""
+    schedule, now = schedule_rows.lock_one(conn, note.name), rows.now(conn)
+    if before := note.to_put_back(stored_pause(schedule), now):
+        schedule.save(conn, **before)
+    else:
+        _end_pause(conn, schedule, now)
 
 
 def _end_pause(conn: Connection, schedule: LockedSchedule, at: int) -> None:
@@ -324,4 +342,5 @@ def resume(conn: Connection, key: str, actor: str, skip_missed: bool) -> None:
         plan = schedule.plan(conn, now)
         _advance(conn, schedule, catch_up.CatchUpPlan([], plan.dropped + plan.run, plan.position), actor)
     _end_pause(conn, schedule, to_micros(now))
-    action_log.add(conn, actor, "resume", f"schedule {key}", "missed runs skipped" if skip_missed else None)
+    entry = action_log.add(conn, actor, "resume", f"schedule {key}", "missed runs skipped" if skip_missed else None)
+    action_log.add_note(conn, entry, Setting("schedule", key, stored_pause(schedule), None))

@@ -6,19 +6,17 @@ from workhorse.core import job_queries
 from workhorse.core.queues import queue_settings
 from workhorse.model.attempts import Failure, Outcome
 from workhorse.model.queues import QueueRule
-from workhorse.ops.actions import Actions
 from workhorse.ops.jobs import Move
 
 
 def move_and_undo(tour):
     app, store, jobs = tour.app, tour.store, tour.app.jobs
-    actions = Actions(store, lambda: None)
     slip, these = app.job(lambda order=0: None, name="slip"), JobFilter(name="slip*")
 
     def undo():
         id = app.reports.actions(limit=1)[0].id
-        assert actions.preview_undo(id).consequences
-        return actions.undo(id)
+        assert app.actions.preview_undo(id).consequences
+        return app.actions.undo(id)
 
     store.write(lambda conn: queue_settings.declare(conn, {"slips": QueueRule(1, True)}, ["slip"], rewrite=False))
     with app.batch(then=slip.call()):
