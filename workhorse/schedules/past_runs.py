@@ -73,7 +73,7 @@ def add_invented(conn: Connection, runs: Sequence[Run]) -> None:
         own = sorted((run for run in runs if run.schedule == key), key=lambda run: run.occurrence)
         ended = [(run.outcome, to_micros(run.finished_at)) for run in own if run.started_at and run.finished_at]
         values = {
-            "recent": "".join(outcome[0] for outcome, _ in ended)[-MAX_NAME:],
+            "recent": "".join(outcome[0] for outcome, _ in ended)[-MAX_NAME:] or None,
             "last_finished_at": max((at for _, at in ended), default=None),
             "last_success_at": max((at for outcome, at in ended if outcome == SUCCEEDED), default=None),
             "last_dropped": next((f"missed a run: {run.reason}" for run in own if run.outcome == MISSED), None),
