@@ -18,6 +18,7 @@ from sqlalchemy import Column, Integer, MetaData, create_engine, inspect, select
 from sqlalchemy.exc import OperationalError
 
 from tests.support.receivers import MailServer
+from tests.support.schedules import DAY, age_schedule
 from tests.support.servers import PgBouncer, Postgres
 from tests.support.waiting import wait_until
 from tests.tables.released import alerting, declare_the_rest, describe, note_alerts
@@ -196,6 +197,8 @@ def test_both_releases_share_keys_alerts_and_counts(released, new, start_release
     declare_the_rest(new)
     note_alerts(new, project.folder / "alerts")
     new.job(lambda number: None, name="traffic", queue="traffic")
+    new.schedules.set("set", new.job(lambda: None, name="of_customer", queue="traffic"), every="12h")
+    age_schedule(new, "set", DAY, "due_at", "next_at", "look_at")
     later = square.options(perform_at=FAR_AHEAD)
     assert not new.find_job("charge").options(unique_key="invoice-3").enqueue(3).created
     assert not later.options(debounce_key="side").enqueue(6).created
@@ -203,8 +206,10 @@ def test_both_releases_share_keys_alerts_and_counts(released, new, start_release
     with new.worker(queues=["traffic"], polling_interval=0.05, dead_after=2, rewrite_declarations=False):
         assert output_of(start_released("try_keys")).split() == ["False", "False"]
         wait_until(lambda: new.jobs.count(name="traffic", state="succeeded", worker=f"{gethostname()}:{os.getpid()}"))
+        wait_until(lambda: new.schedules.get("set").recent == ["succeeded"])
         assert new.send_alerts()
         released.ends_with_nothing_lost(new)
+    assert new.jobs.count(schedule="set") == 1 and not new.schedules.get("set").removed_at
     about_failures = [line for line in project.read("alerts").splitlines() if line.startswith("failures")]
     assert len(about_failures) == len(set(about_failures)) and all(line.endswith("began") for line in about_failures)
     done = new.jobs.count(name="traffic", state="succeeded")
