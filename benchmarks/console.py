@@ -26,7 +26,7 @@ from rich.table import Table
 from benchmarks.big_database import JOB_NAMES, fill
 from tests.support.servers import SERVERS
 from tests.support.terminal import TUI, Terminal
-from workhorse import Workhorse
+from workhorse import JobFilter, Workhorse
 from workhorse.history.records import Deploy, Run
 
 DATABASES = ("sqlite", *SERVERS)
@@ -114,7 +114,7 @@ def launch(url):
 def first_screen(url):
     began = time.perf_counter()
     with launch(url) as terminal:
-        terminal.wait_for("UNSERVED", "FAILING")
+        terminal.wait_for("NO WORKER", "FAILING")
         return time.perf_counter() - began
 
 
@@ -195,6 +195,46 @@ def reads(url):
         }
 
 
+def search(terminal, jobs):
+    """The times of a search for one of the newest jobs, for one that does not exist, and of the keys meanwhile."""
+
+    def ask(number, *texts):
+        terminal.send(f":{number}")
+        terminal.wait_for(f"find jobs with {number}")
+        elapsed = stopwatch(terminal.process.pid)
+        terminal.send("\r")
+        terminal.wait_for(*texts)
+        return elapsed
+
+    newest = jobs - jobs // 2 - 1
+    times = {"search: until a new job shows": ask(newest, f"number={newest}")()}
+    times["search: key to frame"] = longest(press(terminal, key)[0] for key in "zzzzzz")
+    terminal.send("1")
+    times["search: through all jobs"] = ask(10 * jobs, "No jobs match")()
+    terminal.send("1")
+    return times
+
+
+def undo(url):
+    """The times to cancel the jobs that are due later, up to 100,000, and to take that back."""
+    app, times = Workhorse(url), {}
+
+    def timed(name, work):
+        elapsed, result = stopwatch(), work()
+        times[name] = elapsed()
+        return result
+
+    with contextlib.closing(app):
+        last = app.jobs.list(state="later", limit=100_000)[-1]
+        where = JobFilter(states=("later",), created_before=last.created_at)
+        count = timed("cancel: its question", lambda: app.jobs.preview("cancel", where)).total
+        entry = timed(f"cancel of {count} jobs", lambda: app.jobs.apply("cancel", where)).action_id
+        timed("undo: its question", lambda: app.actions.preview_undo(entry))
+        if timed(f"undo of {count} jobs", lambda: app.actions.undo(entry)).changed != count:
+            raise RuntimeError("the undo has left some jobs cancelled")
+    return times
+
+
 def load(terminal, folder, seconds):
     process = psutil.Process(terminal.process.pid)
 
@@ -212,10 +252,10 @@ def load(terminal, folder, seconds):
     }
 
 
-def measure(url, folder, seconds):
+def measure(url, folder, seconds, jobs):
     figures = {"first_screen_s": statistics.median(first_screen(url) for _ in range(5))}
     with launch(url) as terminal:
-        terminal.wait_for("UNSERVED", "report-0")
+        terminal.wait_for("NO WORKER", "report-0")
         terminal.send(_SUPPORTS_FRAMES)
         listen(terminal, 1)
         pressed = [*tour(terminal), *tour(terminal)]
@@ -225,7 +265,8 @@ def measure(url, folder, seconds):
             terminal.wait_for(text)
             listen(terminal, 1)
             screens[name] = load(terminal, folder, seconds)
-    keys, times = [frame.wall for _, frame, _ in pressed], reads(url)
+        searches = search(terminal, jobs)
+    keys, times = [frame.wall for _, frame, _ in pressed], reads(url) | searches | undo(url)
     for name in SCREENS:
         frames, data = zip(*(rest for screen, *rest in pressed if screen == name), strict=True)
         times |= {f"{name}: until its data shows": longest(data), f"{name}: key to frame": longest(frames)}
@@ -258,7 +299,7 @@ def main():
             print(f"{kind}: filling, then measuring", file=sys.stderr, flush=True)
             fill(url, jobs=arguments.jobs, queues=min(10_000, arguments.jobs // 20))
             add_history(url)
-            results[kind] = measure(url, folder, arguments.seconds)
+            results[kind] = measure(url, folder, arguments.seconds, arguments.jobs)
     table = Table("", "goal", *results, title=f"The console on {arguments.jobs:,} jobs, {SIZE[0]}x{SIZE[1]}")
     for name, (label, goal) in FIGURES.items():
         table.add_row(label, goal, *("-" if one[name] is None else f"{one[name]:.2f}" for one in results.values()))

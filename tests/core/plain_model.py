@@ -396,7 +396,7 @@ class Model:
                 return False
             self.add(job, job.id)
         fellows = [other for other in self.jobs.values() if other.queue == job.queue]
-        has_gone_on = any(other.state == "started" or other.holds_queue for other in fellows)
-        job.holds_queue = was.holds_queue and self.rule(job.queue).ordered and not has_gone_on
+        rule, has_gone_on = self.rule(job.queue), any(one.state == "started" or one.holds_queue for one in fellows)
+        job.holds_queue = was.holds_queue and rule.ordered and (rule.concurrency > 1 or not has_gone_on)
         job.state = was.state
         return True

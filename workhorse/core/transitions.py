@@ -185,8 +185,8 @@ def end_again(sql: Dialect, state: str) -> Update:
     return one.values(phase=const(state), **times, member_status=_if_member(MEMBER_FAILED))
 
 
-def hold_queue_again(sql: Dialect) -> Update:
-    return _these(sql).values(slot_queue=job.queue, slot=const(0))
+def hold_queue_again(sql: Dialect, is_serial: bool) -> Update:
+    return _these(sql).values(slot_queue=job.queue, slot=const(0) if is_serial else job.id)
 
 
 def move(sql: Dialect, columns: tuple[str, ...], has_queue: bool) -> Update:

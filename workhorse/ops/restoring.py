@@ -104,17 +104,22 @@ def _write(conn: Connection, jobs: Sequence[CancelledJob]) -> None:
 
 
 def _hold_queues_again(conn: Connection, holders: Sequence[LockedJob]) -> None:
-    """A job that had failed in an ordered queue blocks it again, unless another one has begun or failed there."""
+    """A job that had failed in an ordered queue blocks it again, unless a serial one has gone on meanwhile."""
     if not holders:
         return
     announce_change(conn, {str(one.queue) for one in holders})
     settings = load_settings(conn)
     for holder in holders:
-        if settings.rule(str(holder.queue)).ordered:
-            with_slots = conn.sql.using(select(job.id), by_slot).where(job.slot_queue == holder.queue)
-            ids = list(conn.execute(with_slots).scalars())
-            others = job_actions.lock(conn, ids) if ids else []
-            if all(one.phase == READY and not one.has_failed for one in others):
-                for transition in (transitions.park, transitions.take_slot_away) if ids else ():
-                    conn.run(transition, ids=ids)
-                conn.run(transitions.hold_queue_again, ids=[holder.id])
+        rule = settings.rule(str(holder.queue))
+        if rule.ordered and (rule.concurrency > 1 or _free_only_slot(conn, str(holder.queue))):
+            conn.run((transitions.hold_queue_again, rule.concurrency == 1), ids=[holder.id])
+
+
+def _free_only_slot(conn: Connection, queue: str) -> bool:
+    """Takes it from a job that is only ready. Returns False if a job has begun or failed in it."""
+    ids = list(conn.execute(conn.sql.using(select(job.id), by_slot).where(job.slot_queue == queue)).scalars())
+    if ids and any(one.phase != READY or one.has_failed for one in job_actions.lock(conn, ids)):
+        return False
+    for transition in (transitions.park, transitions.take_slot_away) if ids else ():
+        conn.run(transition, ids=ids)
+    return True
