@@ -272,7 +272,8 @@ def test_a_job_waits_for_a_new_worker_once_the_code_has_changed(project):
 
 def test_a_lone_worker_whose_code_has_changed_stops_serving_such_jobs(project):
     project.write("shop.py", SCRIPT)
-    worker = project.start("--app", "shop", "run")
+    script = "import logging, shop; logging.basicConfig(level='INFO'); shop.app.worker().run()"
+    worker = project.start("-c", script, program="python")
     wait_until(lambda: "slots" in worker.output())
     project.write("shop.py", SCRIPT.replace("version 1", "the second version"))
     assert '"work"' in project.run("--app", "shop", "workers", "list", "--json").stdout

@@ -32,7 +32,7 @@ def test_a_crashed_and_a_drained_worker_are_replaced(daemon, project):
     daemon.app.workers.drain(daemon.app.jobs.get(job.id).worker_id)
     (third,) = daemon.wait_for_workers(1, other_than=[first, second])
     daemon.release(job)
-    wait_until(lambda: [process.pid for process in daemon.processes()] == [third])
+    wait_until(lambda: [process.pid for process in daemon.processes("work")] == [third])
     supervisor.terminate()
     assert supervisor.wait(30) == 0 and not daemon.processes()
 
@@ -79,5 +79,5 @@ def test_a_worker_over_its_memory_limit_is_replaced_without_losing_a_job(daemon,
     daemon.note.enqueue_many({"number": number} for number in range(50))
     (fresh,) = daemon.wait_for_workers(1, other_than=[bloated])
     daemon.release(job)
-    wait_until(lambda: [process.pid for process in daemon.processes()] == [fresh])
+    wait_until(lambda: [process.pid for process in daemon.processes("work")] == [fresh])
     assert sorted(number for number, *_ in daemon.notes()) == list(range(-1, 50))

@@ -49,7 +49,8 @@ def test_its_locks_go_and_nothing_of_it_is_committed_when_it_wakes(app, release,
         with app.engine.begin() as connection:
             connection.execute(text("INSERT INTO payments VALUES (1)"))
         wait_for_state(app, app.job(lambda: None, name="other").enqueue(), "succeeded")
-        assert overrunning(app) == [hung.id] and app.jobs.get(behind.id).state == "waiting"
+        wait_until(lambda: overrunning(app) == [hung.id])
+        assert app.jobs.get(behind.id).state == "waiting"
         release.set()
         wait_for_state(app, behind, "succeeded")
     assert app.jobs.get(hung.id).error_type == "JobTimeout" and not got_through
