@@ -161,13 +161,16 @@ def service_at(address: str) -> Any:
         raise InvalidInput("needs Apprise: pip install apprise") from None
     if scheme_of(address) == "mailto://" and not re.search(r"^[^?]*//[^/?]*@|[?&](from|user)=", address):
         address += f"{'&' if '?' in address else '?'}from={_local_sender()}"
+    if scheme_of(address) in ("mailto://", "mailtos://") and not re.search(r"[?&]format=", address):
+        address += f"{'&' if '?' in address else '?'}format=text"  # Apprise 1 would make HTML of it.
     with _without_apprises_log():
         service: Any = apprise.Apprise.instantiate(address) if address.isprintable() else None
-        given = NotifyEmail.parse_url(address)["targets"] if isinstance(service, NotifyEmail) else []
-        dropped = [name for name in parse_emails(given) if not is_email(name)]
+        is_mail = isinstance(service, NotifyEmail)
+        given = type(service).parse_url(address)["targets"] if is_mail else []
+        dropped = [name for name in parse_emails(given) if not is_email(name)]  # type: ignore[no-untyped-call]
     if service is None:
         raise InvalidInput("is not one that Apprise can use: its scheme is unknown, or a part is missing or wrong")
-    if isinstance(service, NotifyEmail):
+    if is_mail:
         _add_local_users(service, dropped)
     return service
 
