@@ -324,7 +324,7 @@ def children(conn: Connection, id: int) -> Children | None:
         return None
     ranked = sorted(found[:_CHILDREN_COUNTED], key=lambda row: _WORST_FIRST.index(row.phase))
     first = {one.id: one for one in get(conn, [row.id for row in ranked[:_CHILDREN_SHOWN]])}
-    states = Counter(state_of(row.phase) for row in ranked)
+    states: Counter[str] = Counter(state_of(row.phase) for row in ranked)
     shown = [first[row.id] for row in ranked[:_CHILDREN_SHOWN] if row.id in first]
     return Children(Count.up_to(len(found), _CHILDREN_COUNTED), dict(states), shown)
 
