@@ -226,7 +226,7 @@ def test_dry_run_shows_the_groups_as_the_options_change_them(cli, project):
 
 
 def test_every_key_is_documented():
-    text = (Path(__file__).parents[1] / "docs/settings.md").read_text()
+    text = (Path(__file__).parents[1] / "docs/reference/settings.md").read_text()
     for key in (*_File.__struct_fields__, *WorkerOptions.__annotations__):
         assert f"`{key}`" in text or f"[{key}." in text, key
 

@@ -25,8 +25,8 @@ from workhorse.config import Config
 from workhorse_tui import launch
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "examples/invoices/README.md"]
-DJANGO_PAGE = ROOT / "docs/django.md"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), ROOT / "examples/invoices/README.md"]
+DJANGO_PAGE = ROOT / "docs/guides/django.md"
 COMMANDS = typer.main.get_command(cli)
 
 # Imports take most of an example's time, so each one runs in a fork of a process that has made them.

@@ -9,7 +9,7 @@ import typer
 from workhorse.cli.root import cli as application
 
 ROOT = typer.main.get_command(application)
-REFERENCE = Path(__file__).parents[2] / "docs/cli.md"
+REFERENCE = Path(__file__).parents[2] / "docs/reference/cli.md"
 
 
 def walk(command, path=()):

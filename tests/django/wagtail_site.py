@@ -28,7 +28,7 @@ class WagtailProject(DjangoProject):
 
 
 def settings_of_the_manual(heading):
-    section = (ROOT / "docs/django.md").read_text().partition(f"## {heading}\n")[2]
+    section = (ROOT / "docs/guides/django.md").read_text().partition(f"## {heading}\n")[2]
     return re.search(r"```python\n(# mysite/settings.*?)```", section, re.S)[1].replace(', "documents"', "")
 
 

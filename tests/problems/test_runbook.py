@@ -4,7 +4,7 @@ from pathlib import Path
 from workhorse.problems.kinds import SEVERITIES
 from workhorse_tui.screens.problems import LABELS
 
-RUNBOOK = (Path(__file__).parents[2] / "docs" / "runbook.md").read_text()
+RUNBOOK = (Path(__file__).parents[2] / "docs/reference/runbook.md").read_text()
 
 
 def test_each_kind_is_listed_with_its_severity():
