@@ -103,7 +103,7 @@ class Declaring(ABC):
                 raise InvalidInput(f"queue {name!r} is declared twice, with different rules")
 
     def route(self, pattern: str, /, **options: Unpack[RouteOptions]) -> None:
-        """Give options to the jobs and tasks whose name matches, as in "wagtail.search.*".
+        """Give options to the jobs and tasks whose name matches, as in "modelsearch.*".
 
         They override those of the definition, and those of one enqueue or schedule override them.
         """
