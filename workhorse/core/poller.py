@@ -30,7 +30,8 @@ from workhorse.schedules.scheduler import Scheduler
 
 log = logging.getLogger("workhorse.worker")
 
-_ENOUGH_OUTCOMES = 100  # With so many, an exchange waits for no more.
+# `_gather` delays an exchange so that more outcomes share its cost. Beyond this many, waiting would save little.
+_ENOUGH_OUTCOMES = 100
 _MOST_COMPARED = 1_000  # `_gather` looks at no more running jobs, so that it stays cheap beside 10,000 of them.
 # Seconds
 _SHORTEST_PAUSE = 0.002

@@ -21,7 +21,8 @@ from workhorse.limits import budgets, steering
 from workhorse.model.times import SECOND
 from workhorse.tables.schema import const, meta, nudges
 
-# The time between two polls is this multiple of what the last one took.
+# A busy worker waits this multiple of what its last poll took before the next, so that polls take a small share of
+# its time. `_LATEST` caps the wait.
 _SPACING = 40
 _SPACING_WHEN_WOKEN = 15  # A notification says that there is something new to find.
 _SPACING_OF_SETTLING = 8  # Settling can take far longer than a poll's reads, so it has a smaller multiple.

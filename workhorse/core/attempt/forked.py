@@ -12,7 +12,7 @@ from typing import NoReturn, TypeVar
 T = TypeVar("T")
 Handler = Callable[[int, FrameType | None], object]
 
-# This counts the forks between the first process and this one.
+# A fork raises this in the child only. So code that finds it changed after a call knows that it now runs in a child.
 generation = 0
 
 _handlers: dict[int, Handler] = {}

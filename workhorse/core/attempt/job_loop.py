@@ -119,7 +119,9 @@ class _LoopWrapper:
         if (self._is_borrowed and portal.pacer.get() is None) or not asyncio.iscoroutine(coro):
             return self._create_task(coro, **options)
         task = self._create_task(self.portals.call(self._await, coro), **options)
-        task.add_done_callback(lambda _: coro.close())  # It never began if the task was cancelled at once.
+        # A task that is cancelled before its first step never starts `coro`. Unless that is closed, Python warns that
+        # it was never awaited.
+        task.add_done_callback(lambda _: coro.close())
         return task
 
     def _await(self, coroutine: Any) -> Any:

@@ -40,7 +40,8 @@ class Rescuer:
     label: str
     unbroken_for: float  # Seconds for which its own heartbeats have had no gap.
     settings: WorkerSettings
-    has_waited: bool  # It has watched the other worker for `dead_after`, in which a live one would have beaten.
+    # Whether the rescuer has suspected the other worker for `dead_after`. A live one writes a heartbeat in that time.
+    has_waited: bool
     retry_delays: Mapping[str, float] = field(default_factory=dict)  # Those of the jobs that have their own, by name.
 
     def outcome_of_lost(self, claim: Claim, loss: losses.Loss) -> Outcome:

@@ -168,7 +168,8 @@ class Settler:
             if (first := budgets.save(conn, spending)) and first.wake_at:
                 settled.again_in, self._own_wake_at = (first.wake_at - first.now) / SECOND, first.wake_at
             settled.throttled = {queue for queue, one in spending.items() if one.is_throttled and one.wake_at}
-            budgets.forget(conn, set(locked).intersection(awake) - limits.keys())  # They have no rate any more.
+            # A queue whose rate was removed still has its budget, whose timer would otherwise run out at every poll.
+            budgets.forget(conn, set(locked).intersection(awake) - limits.keys())
         settled.ready = [
             ReadyJob(*one[:2], one.lane, one.queue, None) for one in ready if one.queue not in settled.busy
         ]
