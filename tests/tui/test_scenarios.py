@@ -87,7 +87,7 @@ def test_a_flooding_schedule_is_paused_and_emptied_in_four_keys(app, operate):
     operator.press("p", "enter")
     operator.wait_for("p resume")
     operator.press("x")
-    operator.wait_for("30 jobs matching state:waiting schedule:flood")
+    operator.wait_for("30 jobs that are waiting, of schedule flood")
     operator.press("y")
     operator.wait_for("Cancelled 30 jobs.")
 

@@ -7,6 +7,8 @@ import msgspec
 
 from workhorse.model.errors import NotFound, Refused, WorkhorseError
 from workhorse.model.filters import JobFilter
+from workhorse.model.messages import WHOLE
+from workhorse.model.options import NO_QUEUE
 from workhorse.model.records import Job, Preview
 from workhorse.model.text import counted
 from workhorse.ops.jobs import BulkResult, Verb
@@ -95,9 +97,26 @@ def consequence_lines(preview: Preview) -> list[Line]:
 
 
 def matching(where: JobFilter, unless_stated: str) -> Line:
-    """Returns what follows the number of jobs in a question."""
-    states = [] if where.states else [span(f" that are {unless_stated}")]
-    return [*states, *([span(" matching "), span(cut(str(where), 200), "accent")] if str(where) else [])]
+    """Returns what follows the number of jobs in a question. The terms that a problem makes up are put in words."""
+    message = cut((where.message or "").removeprefix(WHOLE), 120)
+    parts = [
+        where.name and f"named {where.name}",
+        where.queue and ("with no queue" if where.queue == NO_QUEUE else f"in queue {where.queue}"),
+        where.schedule and f"of schedule {where.schedule}",
+        where.scheduled is False and "of no schedule",
+        where.batch and f"of batch {where.batch}",
+        where.holds_batch and "holding up a batch",
+        where.error_type and f"with {where.error_type}",
+        message and f'with the message "{message}"',
+        where.since and (f"since {where.since}" if ":" in where.since else f"of the last {where.since}"),
+    ]
+    said = dict.fromkeys(("name", "queue", "schedule", "scheduled", "batch", "holds_batch", "error_type", "message"))
+    rest = str(msgspec.structs.replace(where, states=(), since=None, **said))
+    return [
+        span(f" that are {' or '.join(where.states) or unless_stated}"),
+        span("".join(f", {part}" for part in parts if isinstance(part, str) and part)),
+        *([span(" matching "), span(cut(rest, 200), "accent")] if rest else []),
+    ]
 
 
 def matching_key(console: Console, name: str, label: str, verb: Verb, where: JobFilter) -> Key:

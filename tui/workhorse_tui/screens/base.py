@@ -55,6 +55,7 @@ class TableView(View, Generic[T]):
     below: "JobsBelow | None" = None
     filter_example = "any part of a name"
     filter_text = ""
+    title_tells_filter = False
 
     def compose(self) -> ComposeResult:
         yield from (self.table, self.below) if self.below else (self.table,)
@@ -119,7 +120,8 @@ class TableView(View, Generic[T]):
 
     def prepare(self) -> None:
         marks = [span(f"{len(self.table.marks):,} marked", "warning")] if self.table.marks else []
-        narrowed = [span(f"/{cut(self.filter_text, self.app.size.width // 3)}", "accent")] if self.filter_text else []
+        text = "" if self.title_tells_filter else cut(self.filter_text, self.app.size.width // 3)
+        narrowed = [span(f"/{text}", "accent")] if text else []
         self.table.note = joined([marks, narrowed, [span(self.position(), "muted")] if self.table.rows else []])
         if self.below:
             self.below.show(self.below.jobs.feed.value)

@@ -36,13 +36,14 @@ class Jobs(PagedView[Job]):
     filter_example = "state:failed name:send_* since:2h took:>1s any words"
     stride = 5_000
 
-    def __init__(self, console: Console, where: JobFilter | None = None, title: str = "Jobs") -> None:
+    def __init__(self, console: Console, where: JobFilter | None = None, title: str | None = None) -> None:
         super().__init__(console)
+        self.title_tells_filter = title is not None
         self._where = where or JobFilter()
         self.filter_text = str(self._where)
         advice = "Enqueue one with `workhorse enqueue NAME`, or from your application."
         grid, empty = job_grid(self.vitals, self.window), partial(self.nothing, "jobs", advice)
-        self.table = Table(title, grid, lambda job: job.id, empty)
+        self.table = Table(title or "Jobs", grid, lambda job: job.id, empty)
         self._search = self._new_search()
         self._total = Feed(lambda: self.ops.jobs.count(self._where, cap=_COUNT_CAP), every=3)
         self._detail = SelectionFeed(self.table, lambda job: self.ops.jobs.detail(job.id, limit=MOST_ATTEMPTS))
@@ -87,6 +88,7 @@ class Jobs(PagedView[Job]):
 
     def _narrow(self, where: JobFilter) -> None:
         self._where, self.filter_text = where, str(where)
+        self.table.title, self.title_tells_filter = "Jobs", False
         if self._search:
             self._search.stop()
         self._search = self._new_search()

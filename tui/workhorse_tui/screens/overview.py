@@ -136,7 +136,7 @@ class Overview(TableView[Any]):
             *own,
             Key("tab", "next pane", partial(self._turn, 1), in_bar=len(self._shown) > 1),
             *back,
-            self._activity.range_key(),
+            self._activity.range_key()._replace(in_bar=self._activity.display),
         ]
 
     def move(self, key: str) -> bool:

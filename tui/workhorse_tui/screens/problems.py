@@ -17,7 +17,7 @@ from workhorse_tui.screens.job_detail import JobPage
 from workhorse_tui.screens.jobs import Jobs
 from workhorse_tui.screens.remedies import cure, remedy_keys
 from workhorse_tui.widgets.grid import Column, Grid
-from workhorse_tui.widgets.table import Table
+from workhorse_tui.widgets.table import GUTTER, Table
 
 _SIGNS = {"critical": "■", "warning": "▲", "notice": "·"}
 # The runbook is grouped by these labels.
@@ -76,7 +76,7 @@ class ProblemList(Table[Problem]):
         super().__init__("Problems", grid, lambda problem: problem.key, self._all_clear, id="problems")
         self.queues: Sequence[Queue] = []
         self._host, self._vitals = console, console.vitals
-        self._lines_each = _MOST_LINES
+        self._lines_of: dict[str, int] = {}  # How many lines each problem may take, by its key.
         self._jumped_at = -math.inf
 
     @property
@@ -95,7 +95,7 @@ class ProblemList(Table[Problem]):
         self._jumped_at = -math.inf
 
     def _lay_out(self, rows: Sequence[Problem], width: int) -> tuple[Line, list[list[Line]]]:
-        return self.grid.lay_out(rows, width, lambda row: _MOST_LINES if row is self.selected else self._lines_each)
+        return self.grid.lay_out(rows, width, lambda row: self._lines_of.get(row.key, 1))
 
     def _outlook(self, width: int) -> list[Line]:
         """Says when shrinking and throttled backlogs will be done. They are no problem, but operators wait for them."""
@@ -133,11 +133,20 @@ class ProblemList(Table[Problem]):
         return [[Span("┄" * width, "frame")], *_explanation(self._host, problem, width, 5)]
 
     def _listed(self, width: int, room: int) -> int:
-        """Shortens the problems that are not selected until all fit into `room`, and returns the lines they need."""
-        for lines_each in range(_MOST_LINES, 0, -1):
-            self._lines_each = lines_each
-            if (needed := self.lines_wanted(width + 4, room + 1)) <= room:
-                break
+        """Shares `room` among the problems, and returns the lines that they need.
+
+        Each gets one line, and the selected one all that it needs. What is left goes to the worst first.
+        """
+        if not (selected := self.selected):
+            return self.lines_wanted(width + 4, room)
+        rows = self.rows if len(self.rows) <= room else [selected]
+        whole = dict(zip((row.key for row in rows), map(len, self.grid.lay_out(rows, width - GUTTER)[1]), strict=True))
+        self._lines_of = {selected.key: whole[selected.key]}
+        needed = len(self.rows) - 1 + whole[selected.key]
+        for lines in range(2, _MOST_LINES + 1):
+            for key in whole:
+                if needed < room and self._lines_of.get(key, 1) < lines <= whole[key]:
+                    self._lines_of[key], needed = lines, needed + 1
         return needed
 
     def height_wanted(self, width: int, most: int, most_with_outlook: int) -> int:
@@ -176,8 +185,8 @@ class ProblemPage(JobPage):
         if problem is None:
             return super().offered_keys()
         copy = [key for key in super().offered_keys() if not key.writes] or [copy_key(console, problem)]
-        listing = [Key("enter", "list them", lambda: console.open(Jobs(console, problem.jobs)))] if problem.jobs else []
-        keys = [*remedy_keys(console, problem), *listing]
+        listing = Key("enter", "list them", lambda: console.open(Jobs(console, problem.jobs, cut(problem.summary, 56))))
+        keys = [*remedy_keys(console, problem), *[listing] * bool(problem.jobs)]
         return [*keys, *(key for key in copy if not find(key.name, keys))]
 
     def text(self, width: int) -> list[Line]:

@@ -53,7 +53,7 @@ def _time_since(vitals: Vitals, since: datetime | None, role: str = "") -> Line:
 def _detail(worker: WorkerInfo) -> Line:
     jobs = " ".join(f"#{job}" for job in worker.abandoned)
     threads = [span(f"{counted(len(worker.abandoned), 'abandoned thread')}: {jobs}", "warning")] if jobs else []
-    first = cells.text(worker.error, "critical") if worker.error else [span(f"serves {worker.queues}", "muted")]
+    first = cells.text(worker.error, "critical") if worker.error else [span(f"queues: {worker.queues}", "muted")]
     restarts = [span(restarts_in_words(worker), "warning")] if worker.restarts else []
     return joined([restarts, first, threads])
 
