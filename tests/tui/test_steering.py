@@ -31,7 +31,7 @@ def test_plus_asks_before_it_ends_a_serial_order_and_the_override_can_be_lifted(
     app.queue("ledger", ordered=True)
     declare(app)
     greet.options(queue="mail").enqueue()
-    operator = operate(size=(120, 30))
+    operator = operate(size=(200, 30))
     operator.press("3")
     operator.select(" mail ")
     operator.press("+")
