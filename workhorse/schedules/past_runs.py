@@ -178,8 +178,9 @@ def crowded(conn: Connection) -> list[str]:
     declared = conn.sql.using(select(schedules.c.name).where(schedules.c.look_at.is_(None)), by_look)
     latest = select(row.schedule).order_by(row.id.desc()).limit(BATCH)
     keys = sorted({key for query in (declared, latest) for key in conn.execute(query).scalars()})
-    query = select(row.schedule).where(row.is_merged == 0).group_by(row.schedule)
-    query = query.having(func.count() > KEPT_APART * 3 // 2)
+    # With `is_merged` in the WHERE, PostgreSQL would go through the entries of all schedules.
+    apart = func.count() - func.sum(row.is_merged)
+    query = select(row.schedule).group_by(row.schedule).having(apart > KEPT_APART * 3 // 2)
     return [key for batch in batches(keys) for key in conn.execute(query.where(row.schedule.in_(batch))).scalars()]
 
 

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import exists, func, null, select, update
+from sqlalchemy import exists, null, select, update
 
 from workhorse.core import action_log
 from workhorse.core.enqueue import NewJob
@@ -35,8 +35,9 @@ _LOOK_AT_PAUSED_EVERY, _LOOK_AT_BUSY_EVERY = timedelta(hours=1), timedelta(minut
 
 def _outlook(sql: Dialect) -> Any:
     has_ended = _ended(sql).with_only_columns(job.id).limit(1).scalar_subquery()
-    look_at = sql.using(select(func.min(row.look_at)).where(row.look_at.is_not(None)), by_look).scalar_subquery()
-    return select(has_ended, look_at - sql.now)
+    # In a subquery, MariaDB would read the whole index for a MIN.
+    first = sql.using(select(row.look_at), by_look).where(row.look_at.is_not(None)).order_by(row.look_at).limit(1)
+    return select(has_ended, first.scalar_subquery() - sql.now)
 
 
 def outlook(conn: Connection) -> tuple[bool, float | None]:
@@ -142,7 +143,10 @@ def fire(conn: Connection, keys: Collection[str], actor: str, known: Mapping[str
     locked = list(schedule_rows.lock(conn, keys, wait=False))
     if not (ours := [schedule.key for schedule in locked]):
         return Fired(0, {}, {}, set())
-    now, all_owed, busy = from_micros(rows.now(conn)), make_ups.get(conn, ours), schedule_rows.with_runs(conn, ours)
+    now, all_owed = from_micros(rows.now(conn)), make_ups.get(conn, ours)
+    busy = schedule_rows.with_runs(
+        conn, [one.key for one in locked if one.declaration.runs_alone or one.key in all_owed]
+    )
     for schedule in locked:
         if schedule.damage:
             damaged[schedule.key] = schedule.damage

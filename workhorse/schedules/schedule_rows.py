@@ -279,7 +279,7 @@ def only_declared(conn: Connection, query: Select[*tuple[Any, ...]]) -> Select[*
 def with_runs(conn: Connection, keys: Sequence[str]) -> set[str]:
     """Returns those of the schedules that are busy, as `LockedSchedule.is_busy` means it."""
     query = select(job.schedule).where(job.run_status.in_([const(RUN_OPEN), const(RUN_ENDED)]), job.schedule.in_(keys))
-    return set(conn.execute(conn.sql.using(query, by_run).distinct()).scalars()) if keys else set()
+    return set(conn.execute(conn.sql.using(query, by_run)).scalars()) if keys else set()
 
 
 def _not_found(conn: Connection, key: str) -> NotFound:

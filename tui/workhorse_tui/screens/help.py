@@ -9,7 +9,7 @@ _ACTIONS = {
     "r": "reset a held job; retry finished ones or a group of failures",
     "x": "cancel jobs, a group, or a schedule's waiting jobs",
     "R X": "the same for everything that matches; on a batch, X cancels it",
-    "e": "edit a job's arguments, queue or priority, and run it again",
+    "e": "edit a job and run it again, or the time of a schedule",
     "m": "move all waiting jobs that match to another queue, priority or name",
     "u": "on the Log: undo a cancel, a move, a pause or a limit",
     "p": "pause a queue, a schedule or a job name for a while, or resume it",
@@ -17,7 +17,7 @@ _ACTIONS = {
     "%": "set a queue's rate and burst",
     "!": "run a schedule now; in Timeline, the selected occurrence",
     "d": "drain a worker, or clear a dead one away",
-    "D": "replace a worker",
+    "D": "replace a worker, or remove a schedule",
 }
 # When one of these keys does not apply, the console says so. It ignores other keys that do not apply.
 ROW_KEYS = {*" ".join(_ACTIONS).split(), "c", "s", "enter", "space"}
