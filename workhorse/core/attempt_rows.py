@@ -126,8 +126,9 @@ def insert_listed(sql: Dialect, succeeded: CTE) -> Any:
     It writes only for the jobs in `succeeded`, which has their `id`, `claim`, `owner` and `started_at`.
     """
     given, ended = sql.records("note_list", entry.job_id, *(entry[name] for name in _NOTES)), succeeded.c
-    values = {"job_id": ended.id, "claim": ended.claim, "owner": ended.owner, "started_at": ended.started_at}
-    values |= {"outcome": const(SUCCEEDED), "finished_at": sql.now, **{name: given.c[name] for name in _NOTES}}
+    values: dict[str, Any] = {"job_id": ended.id, "outcome": const(SUCCEEDED), "finished_at": sql.now}
+    values |= {name: ended[name] for name in ("claim", "owner", "started_at")}
+    values |= {name: given.c[name] for name in _NOTES}
     rows = select(*values.values()).where(ended.id == given.c.job_id)
     new = type(sql).insert(attempts).from_select(list(values), rows)
     return new.on_conflict_do_update(index_elements=_KEY, set_=new_values(attempts, [values], new.excluded))
