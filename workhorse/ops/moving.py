@@ -10,6 +10,7 @@ from sqlalchemy import select
 from workhorse.core import job_queries, transitions
 from workhorse.core.enqueue import lane
 from workhorse.core.expressions import is_shared, job, still_in
+from workhorse.core.job_queries import Key
 from workhorse.core.queues.settle import announce_change, settle_or_nudge
 from workhorse.db.connection import BATCH, Connection
 from workhorse.db.database import Database
@@ -72,13 +73,23 @@ def matching_ids(database: Database, where: JobFilter) -> Iterator[list[int]]:
     line, so that they reach their new queue in their order.
     """
     phases = phases_of(where)
-    for together in ({LATER}, {PARKED, READY}):
-        line, after = [phase for phase in phases if phase in together], None
-        while keys := sorted(
-            {key for one in line for key in database.read(job_queries.keys, where, one, after, BATCH)}
-        ):
-            after = keys[:BATCH][-1]
-            yield [id for _, id in keys[:BATCH]]
+
+    def after(key: Key | None, phase: str) -> list[Key]:
+        return database.read(job_queries.keys, where, phase, key, BATCH) if phase in phases else []
+
+    def rest_of(phase: str, key: Key | None) -> Iterator[list[int]]:
+        while keys := after(key, phase):
+            key = keys[-1]
+            yield [id for _, id in keys]
+
+    yield from rest_of(LATER, None)
+    last = None
+    while parked := after(last, PARKED):
+        line = sorted({*parked, *after(last, READY)})[:BATCH]
+        last = line[-1]
+        yield [id for _, id in line]
+    yield from rest_of(READY, last)
+    yield from rest_of(PARKED, last)  # Jobs that were made more urgent may have taken the slots of others that match.
 
 
 def _waiting(sql: Dialect) -> Any:

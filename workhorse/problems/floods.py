@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from workhorse.core import job_queries
 from workhorse.db.connection import Connection
 from workhorse.model.filters import JobFilter, printed
+from workhorse.model.options import NO_QUEUE
 from workhorse.model.records import Job
 from workhorse.model.states import PARKED, READY
 from workhorse.model.text import masked
@@ -31,7 +32,8 @@ class Flood(NamedTuple):
 def find(conn: Connection, queue: str) -> Flood | None:
     """It samples both ends of the line. The queue "-" is none."""
     where = JobFilter(states=("waiting",), queue=queue)
-    sample = [job for phase in (READY, PARKED) for job in job_queries.ends(conn, where, phase, _AT_EACH_END)]
+    phases = [READY] if queue == NO_QUEUE else [READY, PARKED]  # Only the jobs of a queue are ever parked.
+    sample = [job for phase in phases for job in job_queries.ends(conn, where, phase, _AT_EACH_END)]
     shares = _shares(sample) if len(sample) >= _FEWEST else {}
     common = sorted((one for one in shares if shares[one] > 0.5), key=lambda one: -shares[one])
     # What all of them have, such as locale="en", is worth naming only if there is nothing else.
