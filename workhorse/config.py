@@ -173,7 +173,6 @@ class Config:
         With `stay`, the process stays in the folder where the app's relative SQLite path starts, as its jobs expect.
         """
         app = self._bound(self._import_app(stay=stay) if self.app else Workhorse())
-        app.settings_for({})  # This declares Celery's tasks, which the file's schedules may name.
         self._declare_all(app, with_jobs=True)
         return app
 
@@ -196,6 +195,7 @@ class Config:
             with self._at(f"queues.{name}"):
                 _refuse_unknown_in_table("key", table, _QUEUE_KEYS)
                 app.queue(name, **{**table, "ordered": bool(_typed(table, "ordered", bool))})
+        app.settings_for({})  # This declares Celery's tasks, which the schedules may name.
         self._declare_schedules(app, with_jobs=with_jobs)
         if with_jobs:  # The application may name the addresses.
             with self._at(""):

@@ -61,6 +61,7 @@ class Registry:
     # Each declares what only those who run jobs need, such as Celery's tasks, and may fit a worker's settings to that.
     before_running: list[Callable[[WorkerSettings], WorkerSettings]] = field(default_factory=list)
     remarks: list[Callable[[], Iterable[tuple[str, str]]]] = field(default_factory=list)  # Lines for `run --dry-run`.
+    first_module: str | None = None  # A job's process imports it before all others, which may need what it sets up.
     version: int = 0  # It goes up with every declaration.
 
     @property

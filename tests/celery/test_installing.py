@@ -287,3 +287,39 @@ def pid():
     assert shop.run("run", "--app", "shop.main:app", "--drain", "--queue", "celery").returncode == 0
     first, second, third = shop.read("pids").split()
     assert first == second != third
+
+
+def test_celerys_own_beat_does_not_start(shop):
+    shop.env["SHOP_DATABASE"] = "sqlite:///jobs.db"
+    beat = shop.start("-A", "shop.main:celery", "beat", program="celery")
+    assert beat.wait(60) and "start `workhorse run` instead" in beat.output()
+
+
+def test_a_queue_takes_its_rule_from_the_settings_file_and_a_schedule_there_its_task(shop):
+    shop.env["SHOP_DATABASE"] = "sqlite:///jobs.db"
+    shop.write(
+        "workhorse.toml",
+        """
+        app = "shop.main:app"
+        queues.mail = {concurrency = 2}
+        schedules.sum = {job = "shop.tasks.add", every = "1h", params = {x = 1, y = 2}}
+        """,
+    )
+    shown = shop.run("run", "--dry-run")
+    assert "mail: 2 jobs at a time" in shown.stdout and "sum: every 1" in shown.stdout, shown.stderr
+
+
+def test_a_hook_that_fails_the_attempt_holds_the_next_step_back():
+    app, ran = Workhorse(), []
+    work = task(installed(app), ran.append)
+
+    @app.around_job
+    def audit(job):
+        yield
+        raise PermissionError
+
+    with sandbox(app) as jobs:
+        steps = (work.si(1) | work.si(2)).delay()
+        with pytest.raises(PermissionError):
+            jobs.run()
+        assert (ran, app.jobs.count(), type(steps.parent.result)) == ([1], 1, PermissionError)

@@ -17,7 +17,6 @@ from workhorse.db.connection import Connection
 from workhorse.model.attempts import Claim
 from workhorse.model.options import JobOptions
 from workhorse.ops import job_actions
-from workhorse.results import result_rows
 
 UNLOCK_CHORD = "celery.chord_unlock"
 
@@ -42,12 +41,11 @@ class Ending(msgspec.Struct, omit_defaults=True):
     states: dict[str, str] = {}  # By task id.
     steps: list[Sent] = []
     retry: Sent | None = None
+    is_success: bool = False
     is_snooze: bool = False  # Its retry is no failure.
 
     def write(self, conn: Connection, claim: Claim) -> None:
         """The attempt's outcome is written by now, in the same transaction."""
-        if self.result:
-            result_rows.write(conn, [(claim, self.result)])
         for task_id, stored in sorted(self.states.items()):
             state_rows.write(conn, "task", task_id, stored)
         for step in self.steps:

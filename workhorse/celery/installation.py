@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, get_args
@@ -87,6 +88,14 @@ class Installation:
             app.registry.remarks.append(lambda: (("celery", one) for one in settings.remarks(celery)))
         app.around_worker(self._with_worker_signals)
         app.on_job_expired(self._announce_expiry)
+        signals.celeryd_init.connect(self._refuse_celerys_programs)
+        signals.beat_init.connect(self._refuse_celerys_programs)
+
+    def _refuse_celerys_programs(self, sender: Any, instance: Any = None, **_: object) -> None:
+        """Celery's worker would wait for nothing, and its beat would send each periodic task a second time."""
+        program = instance or sender
+        if not isinstance(program, _Worker) and getattr(program, "app", None) is self._celery:
+            raise SystemExit("This application's tasks and schedules go to Workhorse: start `workhorse run` instead.")
 
     # --- Sending
 
@@ -167,9 +176,13 @@ class Installation:
         if is_child_starting():
             self._is_child = True
             os.environ.setdefault("CELERY_SKIP_CHECKS", "1")  # The worker has run Django's checks.
+        elif self._home == "__main__":  # By this, Celery gives a script's tasks the same names in another process.
+            os.environ["MP_MAIN_FILE"] = str(sys.modules["__main__"].__file__)
         celery.loader.import_default_modules()
         celery.finalize()
         settings.check(celery)
+        if not (self._is_child or self._access.is_sandbox):
+            settings.check_tables_of_beat(celery)
         tracers_log = logging.getLogger("celery.app.trace")
         tracers_log.addFilter(tasks.is_not_told_twice)
         tracers_log.setLevel(tracers_log.level or logging.WARNING)

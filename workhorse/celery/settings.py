@@ -1,6 +1,7 @@
 """What Celery's settings mean here, and which of them have no counterpart."""
 
-import os
+import contextlib
+import sys
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
@@ -11,7 +12,9 @@ from celery.utils.time import rate as per_second
 from workhorse.celery import messages
 from workhorse.limits.rates import MOST_PER_SECOND
 from workhorse.model.errors import InvalidInput
+from workhorse.supervisor import machine
 
+_MODELS_OF_BEAT = "django_celery_beat.models"
 _POOLS_IN_ONE_PROCESS = ("thread", "gevent", "eventlet")
 # These have no effect here. Each is named with what takes its place.
 _IGNORED = {
@@ -24,7 +27,7 @@ _IGNORED = {
     "worker_task_log_format": "use --log-format",
 }
 _UNSENT_SIGNALS = (
-    "setup_logging after_setup_logger after_setup_task_logger beat_init heartbeat_sent task_unknown task_rejected"
+    "setup_logging after_setup_logger after_setup_task_logger heartbeat_sent task_unknown task_rejected"
     " worker_shutting_down"
 )
 
@@ -40,7 +43,8 @@ def concurrency(conf: Any) -> int | None:
         return 1
     if conf.worker_concurrency:
         return int(conf.worker_concurrency)
-    return None if uses_threads(conf) else os.cpu_count()
+    # Celery has one for each core. Ours take no task ahead, and so each rests while its outcome commits.
+    return None if uses_threads(conf) else machine.cores() + 2
 
 
 def counts_like_redis(conf: Any) -> bool:
@@ -82,6 +86,20 @@ def check(celery: Any) -> None:
             raise InvalidInput(f"Celery: the queue {queue.alias or name!r} is a broadcast, but a job runs only once")
 
 
+def check_tables_of_beat(celery: Any) -> None:
+    """Raises if django-celery-beat has schedules of its own. Its scheduler is often named only on a command line."""
+    keys: list[str] = []
+    if models := sys.modules.get(_MODELS_OF_BEAT):
+        with contextlib.suppress(Exception):  # Its tables may never have been made.
+            own = models.PeriodicTask.objects.filter(enabled=True).exclude(task="celery.backend_cleanup")
+            keys = list(own.exclude(name__in=list(celery.conf.beat_schedule)).values_list("name", flat=True)[:3])
+    if keys:
+        raise InvalidInput(
+            f"Celery: django-celery-beat has schedules that would never run, such as {', '.join(map(repr, keys))};"
+            " move them to beat_schedule or app.schedules.set(), and disable them there"
+        )
+
+
 def remarks(celery: Any) -> Iterator[str]:
     """Yields what behaves otherwise than under Celery's own worker, for `run --dry-run`."""
     conf = celery.conf
@@ -106,5 +124,7 @@ def remarks(celery: Any) -> Iterator[str]:
             yield f"{name} has no effect: {instead}"
     if unsent := [name for name in _UNSENT_SIGNALS.split() if getattr(signals, name).receivers]:
         yield f"these signals have receivers, but are never sent: {', '.join(unsent)}"
+    if _MODELS_OF_BEAT in sys.modules:
+        yield "nothing reads the tables of django-celery-beat; use app.schedules.set()"
     if any(celery.steps.values()):
         yield "the bootsteps in app.steps never run; use around_worker"

@@ -148,6 +148,7 @@ class TaskDefinition(GuestDefinition):
             return ending.result
         if error is not None and not ending.retry and self._has_retries_by_route(run):
             raise error
+        ending.is_success = error is None and not ending.retry
         attempt.remarks = msgspec.json.encode(ending).decode()
         # Celery has decided on the retry. The hooks and the log learn of that through the claim.
         attempt.claim = replace(claim, retries=claim.attempt if ending.retry else 0)
@@ -206,17 +207,18 @@ class TaskDefinition(GuestDefinition):
         return claim
 
     def conclude(self, attempt: Attempt, outcome: Outcome) -> Outcome:
-        if outcome.remarks:
-            ending = _read_ending(outcome.remarks)
-        elif outcome.state in (FAILED, CANCELLED) and (found := self._ending_from_outside(attempt, outcome)):
-            ending = found
-        else:
+        ending, claim = _read_ending(outcome.remarks) if outcome.remarks else None, outcome.claim
+        # A hook or a stop may have overruled the end that Celery saw.
+        if outcome.state == CANCELLED or (outcome.state == FAILED and (ending is None or ending.is_success)):
+            ending = self._ending_from_outside(attempt, outcome)
+        if ending is None:
             return outcome
-        claim = outcome.claim
         if outcome.state == FAILED:
             outcome.may_retry, outcome.pause = bool(ending.retry), _pause(ending)
             outcome.claim = replace(claim, retries=max(claim.retries, claim.attempt if ending.retry else 0))
-        outcome.sequel = Sequel(partial(ending.write, claim=claim), makes_jobs=bool(ending.steps))
+        outcome.result = None if ending.retry else self.encode_result(ending.result)
+        if ending.retry or ending.steps or ending.states:
+            outcome.sequel = Sequel(partial(ending.write, claim=claim), makes_jobs=bool(ending.steps))
         return outcome
 
     def _ending_from_outside(self, attempt: Attempt, outcome: Outcome) -> Ending | None:
@@ -234,9 +236,10 @@ class TaskDefinition(GuestDefinition):
         limit = (attempt.claim.timeout or 0) / SECOND
         is_overdue = isinstance(error, JobTimeout) and 0 < limit <= time.monotonic() - attempt.began_at
         if is_overdue:
-            runs_again = not getattr(task, "acks_on_timeout", task.acks_on_failure_or_timeout)
+            acks = getattr(task, "acks_on_timeout", None)  # Older releases have only the setting for both.
+            runs_again = not (task.acks_on_failure_or_timeout if acks is None else acks)
         else:  # A stop of the whole worker is a `JobTimeout` too.
-            runs_again = isinstance(error, JobTimeout) or task.reject_on_worker_lost
+            runs_again = isinstance(error, JobTimeout) or (isinstance(error, WorkerLost) and task.reject_on_worker_lost)
         if outcome.state == FAILED and ((task.acks_late and runs_again) or self._has_retries_by_route(run)):
             outcome.may_retry = True
             if outcome.claim.has_retries_left:
@@ -247,6 +250,8 @@ class TaskDefinition(GuestDefinition):
                 signals.task_revoked.send(task, request=request, terminated=True, signum=signal.SIGTERM, expired=False)
             elif is_overdue:
                 self._announce_failure(run, TimeLimitExceeded(limit), with_handler=True)
+            elif isinstance(error, Exception) and not isinstance(error, WorkerLost | JobTimeout):
+                self._announce_failure(run, error)
             else:
                 self._announce_failure(run, WorkerLostError(str(error)))
         return run.ending

@@ -323,6 +323,9 @@ def _commit_group(database: Database, calls: list[tuple[NewJob, str]]) -> list[E
     new, arguments = calls[0]
     if len(calls) == 1 and new.options.queue is None:  # One INSERT needs no BEGIN and COMMIT.
         return [new.receipt(database.write(new.insert_plain, arguments, atomic=False))]
+    has_one_statement = database.sql.combines_updates and database.url.get_driver_name() in database.sql.direct_drivers
+    if len(calls) == 1 and has_one_statement and not new.options.delay:  # Nor does one that takes its nudge along.
+        return [database.write(new.insert_with_nudge, arguments, atomic=False)]
     return database.write(_insert_group, calls)
 
 

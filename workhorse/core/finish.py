@@ -66,8 +66,6 @@ def record(conn: Connection, outcomes: Sequence[Outcome], retry_delay: float) ->
         for batch in batches(claims):
             if conn.run(transitions.succeed, ids=[claim.id for claim in batch], fence=fence) < len(batch):
                 verdicts |= _refusals(batch, _lock(conn, batch))
-    if returned := [(claim, result) for claim, result in results_of(outcomes) if claim.key not in verdicts]:
-        result_rows.write(conn, returned)
     endings = {one.claim.key: one for one in noted if not one.committed and one.claim.key not in verdicts}
     for some in batches([one for one in noted if one.committed]):
         endings |= _add_notes_to_committed(conn, some)
@@ -75,6 +73,8 @@ def record(conn: Connection, outcomes: Sequence[Outcome], retry_delay: float) ->
         their_verdicts, their_endings = _end_others(conn, some, retry_delay)
         verdicts |= their_verdicts
         endings |= their_endings
+    if returned := [(claim, result) for claim, result in results_of(outcomes) if verdicts.get(claim.key) != REFUSED]:
+        result_rows.write(conn, returned)
     if endings:
         attempt_rows.write_endings(conn, endings.values())
     return verdicts

@@ -49,6 +49,7 @@ class DjangoWorkhorse(Workhorse):
         self._routed: set[str] = set()  # The patterns of the routes in the settings.
         self._connections_of_test: list[Any] | None = None
         self.around_job(self._with_connections)
+        self.registry.first_module = PROJECT
 
     # --- Declaring
 

@@ -1,6 +1,7 @@
 """What Workhorse needs of libraries that offer no public way to it."""
 
 import logging.handlers
+import os
 import sys
 import threading
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,11 @@ from typing import Any
 def innermost_frames() -> dict[int, FrameType]:
     """Returns where each thread is, by its id. Python documents this call, and has no other for a job's stack."""
     return sys._current_frames()
+
+
+def raw_environment() -> dict[Any, Any]:
+    """Returns what `os.environ` keeps. Reading through it decodes each entry, and takes as long as a quick job."""
+    return os.environ._data  # type: ignore[attr-defined, no-any-return]
 
 
 def listener_in(thread: threading.Thread) -> logging.handlers.QueueListener | None:

@@ -77,7 +77,7 @@ def _modules(registry: Registry, homes: set[str]) -> list[Module]:
             names = vars(module).copy()
             if name in wanted or (names.get("__file__") and any(_is_app(one, registry) for one in names.values())):
                 found.append(Module(name, names.get("__file__"), names.get("__package__")))
-    return found
+    return sorted(found, key=lambda module: module.name != registry.first_module)
 
 
 def _places_of_app(registry: Registry, modules: list[Module]) -> list[str]:

@@ -14,6 +14,7 @@ import time
 
 from workhorse.core.attempt import leftovers
 from workhorse.core.attempt.attempt import Attempt
+from workhorse.host import private_names
 from workhorse.runners.programs.guard import current_folder
 
 
@@ -22,7 +23,7 @@ class Tidying:
 
     def __init__(self) -> None:
         self._folder = current_folder()
-        self._environment = dict(os.environ)
+        self._environment, self._raw_environment = dict(os.environ), dict(private_names.raw_environment())
         gc.unfreeze()  # The search would miss all that the imports have made.
         self._locals = {id(one): (one, _harmless_values(one)) for one in _thread_locals()}
         gc.freeze()
@@ -45,7 +46,7 @@ class Tidying:
     def _restore_surroundings(self) -> None:
         if self._folder:
             os.chdir(self._folder)
-        if os.environ != self._environment:
+        if private_names.raw_environment() != self._raw_environment:
             for name in os.environ.keys() - self._environment.keys():
                 del os.environ[name]
             os.environ.update(self._environment)
