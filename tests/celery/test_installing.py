@@ -306,7 +306,7 @@ def test_a_queue_takes_its_rule_from_the_settings_file_and_a_schedule_there_its_
         """,
     )
     shown = shop.run("run", "--dry-run")
-    assert "mail: 2 jobs at a time" in shown.stdout and "sum: every 1" in shown.stdout, shown.stderr
+    assert "mail: 2 jobs at a time" in shown.stdout and "sum: every 60m" in shown.stdout, shown.stderr
 
 
 def test_a_hook_that_fails_the_attempt_holds_the_next_step_back():

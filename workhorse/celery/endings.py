@@ -67,6 +67,10 @@ class Run:
     ending: Ending = field(default_factory=Ending)
     is_over: bool = False  # A thread that the task has left behind may still see it.
 
+    def __post_init__(self) -> None:
+        # These are noted now, since Celery may take a step out of the chain before it sends it.
+        self._linked = _names_and_ids(self.message.links) if any(self.message.links.values()) else set()
+
     def is_retried_by(self, other: Message) -> bool:
         own = self.message
         is_same = (other.id, other.name) == (own.id, own.name)
@@ -77,7 +81,7 @@ class Run:
         own = self.message
         if own.name == UNLOCK_CHORD or other.id == own.id:
             return True
-        if other.name in _names_and_ids(own.links):
+        if other.name in self._linked:
             return True
         # `self.replace` gives the task's id to the last step of what takes its place.
         return own.id in _names_and_ids(other.args if other.name == UNLOCK_CHORD else other.links)

@@ -259,10 +259,10 @@ class TaskDefinition(GuestDefinition):
     def _announce_failure(self, run: Run, error: Exception, *, with_handler: bool = False) -> None:
         """Stores the failure and calls the errbacks, as Celery's worker does for a task that was killed."""
         task, message = self.task, run.message
-        try:
-            raise error
-        except Exception:
-            einfo = ExceptionInfo()
+        if error.__traceback__ is None:  # Celery's record of an error needs one.
+            with contextlib.suppress(Exception):
+                raise error
+        einfo = ExceptionInfo((type(error), error, error.__traceback__))
         task.backend.mark_as_failure(message.id, error, request=_context(message), store_result=self._stores(run))
         if with_handler:
             task.on_failure(error, message.id, message.args, message.kwargs, einfo)
