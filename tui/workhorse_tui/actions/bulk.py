@@ -66,7 +66,9 @@ class Question:
             return [[*counting, *self._subject], [], *effect]
         amount = span(f"{preview.total} job{'s' * (preview.total != 1)}", "strong")
         names = span(cut(preview.by_name(), 200))
-        head = [[amount, *self._subject], [names]] if self._is_about_jobs else [self._subject]
+        first, *rest = self._subject
+        verb = first._replace(text=first.text.replace(" that are ", " that is ", 1)) if preview.total == 1 else first
+        head = [[amount, verb, *rest], [names]] if self._is_about_jobs else [self._subject]
         head += [[amount, span(": "), names]] * bool(preview.total and not self._is_about_jobs)
         return [*head, [], *consequence_lines(preview), *effect]
 

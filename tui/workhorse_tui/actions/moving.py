@@ -46,7 +46,8 @@ def _edit(console: Console, where: JobFilter, unmark: Callable[[], object], *, r
         Field("to priority", example="lower runs first"),
         Field("to name    ", _likeliest_name(console, where.name or "") if renames else "", "if the job was renamed"),
     ]
-    scope = [span(" matching "), span(cut(str(where), 56), "accent")] if str(where) else []
+    terms = str(replace(where, states=()) if where.states == ("waiting",) else where)
+    scope = [span(" matching "), span(cut(terms, 50), "accent")] if terms else []
     form = console.prompt = Form(
         [span("Move waiting jobs" if scope else "Move all waiting jobs"), *scope], fields, accept
     )

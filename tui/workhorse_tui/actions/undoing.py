@@ -26,7 +26,8 @@ def undo_key(console: Console, entry: Action) -> Key:
 
     def ask() -> None:
         what = span(cut(f"{entry.action} {entry.target}", 200), "accent")
-        subject = [what, span(f", by {entry.actor} at {console.vitals.instant(entry.at)}")]
+        detail = f" ({cut(entry.detail, 100)})" if entry.detail else ""
+        subject = [what, span(f"{detail}, by {entry.actor} at {console.vitals.instant(entry.at)}")]
         look = partial(actions.preview_undo, entry.id)
         Question(console, f"Undo this {entry.action}?", "undo", subject, "", look, go, is_about_jobs=False).ask()
 

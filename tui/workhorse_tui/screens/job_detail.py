@@ -130,7 +130,7 @@ def _children(children: Children, vitals: Vitals, width: int) -> list[Line]:
         error = [blank(2), span(job.error, "critical" if job.state == "failed" else "muted")] if job.error else []
         state = fit(cells.state(vitals.state_of(job)), _STATE_WIDTH)
         lines.append(fit([*state, span(f"#{job.id} {job.name}"), *error], width))
-    return lines + [[span("and more", "muted")]] * (children.total > _MOST_CHILDREN)
+    return lines + [[span("and more; Enter lists them all", "muted")]] * (children.total > _MOST_CHILDREN)
 
 
 def _text(text: str, width: int) -> Sequence[Line]:
