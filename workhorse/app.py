@@ -55,15 +55,18 @@ NO_DATABASE = (
 
 
 class Workhorse(Declaring):
-    """Jobs, queues and schedules in one database.
+    """An application's jobs, queues and schedules, in one database. Nothing connects before it is needed.
 
-    `database` is a URL or an Engine. Without it, the CLI's database or WORKHORSE_DATABASE_URL is used.
-    `name` tells its schedules and queue rules from those of other applications in the same database.
-    `retries` and `timeout` are the defaults of its own jobs, and `max_wait` that of its queues.
-    `keep_finished` is how long succeeded and cancelled jobs stay: a duration with a unit, or "forever".
-    A new `release` marks a deploy.
-    Worker options given here are the defaults of `worker()` and `workhorse run`.
-    Nothing connects before it is needed.
+    - `database` is a URL or an Engine. Without it, the CLI's database or WORKHORSE_DATABASE_URL is used.
+    - `name` tells its schedules and queue rules from those of other applications in the same database.
+    - `notifier` is how workers are woken: "file", "postgres", "redis", "none", a `redis://` URL or a `Notifier`.
+    - `transaction`, `retries` and `timeout` are the defaults of its own jobs, and `max_wait` that of its queues.
+    - `session_factory` is your `sessionmaker`, for `current_job().session`.
+    - `keep_finished` is how long succeeded and cancelled jobs stay: a duration with a unit, or "forever".
+    - `release` names the version of your code. A new one marks a deploy.
+    - `alert_to` has the addresses that get alerts, such as `mailto://...`.
+    - `heartbeat_url` is requested each minute while no problem is critical.
+    - Worker options given here are the defaults of `worker()` and `workhorse run`.
     """
 
     def __init__(
@@ -110,7 +113,11 @@ class Workhorse(Declaring):
         on_failure: Literal["hold", "continue"] = "hold",
         session: Any = None,
     ) -> BatchBlock:
-        """All that is enqueued in its `with` block is one batch. `then=job.call(...)` runs after the last member."""
+        """Returns a `with` block. All that is enqueued in it is one batch, and commits together.
+
+        `then=job.call(...)` runs after the last member. A member that fails keeps `then` from running, unless
+        `on_failure` is "continue". With `session=`, the batch exists only if that transaction commits.
+        """
         new, link = NewBatch.of(then, description, on_failure), self._connect()
         if then:  # One call may serve many batches, and each carries the context in which it was made.
             job = hooked(self.registry.on_enqueue, NewJob(then.name, then.options), [then.arguments])
@@ -122,7 +129,11 @@ class Workhorse(Declaring):
     def worker(
         self, *, slot: str | None = None, rewrite_declarations: bool = True, **options: Unpack[WorkerOptions]
     ) -> "Worker":
-        """Without `rewrite_declarations`, it adds missing schedules and queue rules but changes none."""
+        """Returns a new worker for this process, which has not started yet.
+
+        `slot` names its place under a supervisor. With `rewrite_declarations=False`, it adds missing schedules and
+        queue rules but changes none.
+        """
         from workhorse.worker.worker import Worker
 
         # While the ORM is half imported, SQLAlchemy fails in other threads. So no job may be the first to import it.
@@ -147,11 +158,11 @@ class Workhorse(Declaring):
         return Context(link.store, self.registry, settings, link.hub, factory, enclose, foreign=link.foreign)
 
     def find_job(self, job: str | Callable[..., Any]) -> JobHandle[..., Any]:
-        """A registered job by its name, or a built-in one by its function."""
+        """Returns a registered job by its name, or a built-in one by its function."""
         return JobHandle(self._connect, self.registry.find(job))
 
     def send_alerts(self) -> bool:
-        """Tell `on_problem` and `alert_to` what began or ended, as a worker does. False if one of them failed."""
+        """Tells `on_problem` and `alert_to` what began or ended, as a worker does. Returns False if one failed."""
         return self._alerter().send_now()
 
     def _alerter(self, callbacks: Callbacks | None = None, settings: WorkerSettings | None = None) -> "Alerter":
@@ -165,44 +176,53 @@ class Workhorse(Declaring):
 
     @property
     def jobs(self) -> Jobs:
+        """Lists, searches and changes jobs."""
         return Jobs(*self._operating(), self.registry.jobs)
 
     @property
     def actions(self) -> Actions:
+        """Undoes what an operator did."""
         return Actions(*self._operating())
 
     @property
     def alerts(self) -> "Alerts":
+        """Tests that alerts arrive."""
         from workhorse.alerts.operations import Alerts
 
         return Alerts(self._alerter())
 
     @property
     def queues(self) -> Queues:
+        """Lists and pauses queues, and overrides their limits."""
         return Queues(*self._operating())
 
     @property
     def batches(self) -> Batches:
+        """Lists and cancels batches."""
         return Batches(*self._operating())
 
     @property
     def types(self) -> Types:
+        """Tells how each job name fares, and pauses one."""
         return Types(*self._operating())
 
     @property
     def schedules(self) -> Schedules:
+        """Lists, pauses and runs schedules, and sets them at run time."""
         return Schedules(self._connect(), self.registry)
 
     @property
     def workers(self) -> Workers:
+        """Lists, drains and replaces the workers of all hosts."""
         return Workers(*self._operating())
 
     @property
     def reports(self) -> Reports:
+        """Reads the counts, the history and the action log."""
         return Reports(*self._operating())
 
     def problems(self) -> list[Problem]:
-        """What is wrong, worst first, each with its cause and its remedy."""
+        """Returns what is wrong, worst first, each with its cause and its remedy."""
         return self.reports.problems()
 
     def figures(self, most_queues: int) -> Figures:
@@ -218,7 +238,7 @@ class Workhorse(Declaring):
     # --- The database
 
     def bind(self, database: str | URL | Engine | None = None, *, notifier: str | Notifier | None = None) -> None:
-        """Name the database or the notifier later. Another database replaces the first, unless a worker uses that."""
+        """Names the database or the notifier later. Another database replaces the first, unless a worker uses that."""
         link, given = self._connected, None if database is None else Store(database)
         if link and given and not link.store.is_at(given.url):
             # The worker's jobs would finish in the one database, and enqueue into the other.
@@ -261,7 +281,7 @@ class Workhorse(Declaring):
 
     @property
     def database_name(self) -> str:
-        """For display: it holds no password."""
+        """The database's name for display. It has no password in it."""
         return str(self._connect().store)
 
     @property
@@ -270,15 +290,18 @@ class Workhorse(Declaring):
         return self._connect().store.engine
 
     def migrate(self) -> bool:
-        """Create or upgrade the tables; True if it did. Safe to call at every start, from many hosts at once."""
+        """Creates or upgrades the tables, and returns whether it did. Many hosts may call it at once."""
         return not self._sandbox and upgrade.upgrade(self._connect().store)
 
     def schema_sql(self, since: int | None = None) -> str:
-        """What `migrate` would run on an empty database, or on tables of the revision `since`. It never connects."""
+        """Returns what `migrate` would run on an empty database, or on tables of the revision `since`.
+
+        It never connects.
+        """
         return plan.script(self._connect().store.sql, since)
 
     def close(self) -> None:
-        """Close idle connections. The app connects again when it is used."""
+        """Closes idle connections. The app connects again when it is used."""
         if self._connected:
             self._connected.workers.clear()
             self._connected.store.close()

@@ -33,7 +33,7 @@ AnyOperations = TypeVar("AnyOperations", bound=Operations)
 
 
 def cleanup_succeeded_jobs(max_age: float | str = "14d", states: Sequence[str] = STATES_OF_CLEANUP_JOB) -> None:
-    """Delete jobs that finished more than `max_age` ago, and old entries of the action log, in small batches."""
+    """Deletes the jobs in `states` that finished more than `max_age` ago, and log entries of that age."""
     age, job = _check_cleanup(max_age, states), current_job()
     store = job._attempt.context.store
     old = JobFilter(states=tuple(states), finished_before=_operations(Reports).now() - timedelta(seconds=age))
@@ -69,7 +69,7 @@ def detect_stale_jobs(
     run_time_threshold: float | str = 720,
     queues: list[str | None] | None = None,
 ) -> None:
-    """Raise if a job has been locked or running for too long. A threshold of 0 turns its check off."""
+    """Fails if a job has been locked or running for too long. A threshold of 0 turns its check off."""
     limits = {
         LOCKED: seconds(locked_to_started_threshold, "locked_to_started_threshold"),
         STARTED: seconds(run_time_threshold, "run_time_threshold"),
@@ -86,7 +86,7 @@ def detect_stale_jobs(
 
 
 def detect_late_schedules(threshold: float | str = 60, keys: list[str] | None = None) -> None:
-    """Raise if a schedule's occurrence has been due for longer than `threshold`. With `keys`, only those count."""
+    """Fails if a schedule's occurrence has been due for longer than `threshold`. With `keys`, only those count."""
     limit, now = seconds(threshold, "threshold"), _operations(Reports).now()
     found = current_job()._attempt.context.store.read(notable.read, also=keys or ())
     schedules = {schedule.key: schedule for schedule in found}

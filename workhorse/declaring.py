@@ -57,7 +57,10 @@ class Declaring(ABC):
     def job(self, /, **options: Unpack[DefinitionOptions]) -> Callable[[Callable[P, R]], JobHandle[P, R]]: ...
 
     def job(self, target: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-        """Register a function, an `async def` or a class with `perform()`, by default under its Python name."""
+        """Registers a function, an `async def` or a class with `perform()` as a job.
+
+        Use it as `@app.job` or `@app.job(retries=3)`. It returns a `JobHandle`, which has `enqueue`.
+        """
         celery_names.refuse_options("option of @app.job", options)
         refuse_unknown("option of @app.job", options, DefinitionOptions.__annotations__)
         name, transaction = options.pop("name", None), _flag(options, "transaction", self._transaction)
@@ -91,10 +94,12 @@ class Declaring(ABC):
         burst: int | None = None,
         max_wait: Duration | None = None,
     ) -> None:
-        """Set the rules of one queue, or of all whose name begins alike, as in "customer-*".
+        """Sets the rules of one queue, or of all whose name begins alike, as in "customer-*".
 
-        With `concurrency=None` it has no limit, and can still be routed and paused.
-        A `rate`, such as "20/s", spreads its starts evenly, unless `burst` allows so many at once.
+        A queue needs no rules: by default it runs one job at a time, across all workers. With `concurrency=None` it has
+        no limit, and can still be routed and paused. With `ordered`, a job that fails keeps those behind it from
+        starting. A `rate`, such as "20/s", spreads its starts evenly, unless `burst` allows so many at once. If a due
+        job waits for longer than `max_wait`, that is reported as a problem.
         """
         rate, wait = checked_rate(rate), optional_seconds(max_wait, "max_wait", positive=True)
         rule = QueueRule(checked_concurrency(concurrency), bool(ordered), wait, rate, checked_burst(burst, rate))
@@ -103,7 +108,7 @@ class Declaring(ABC):
                 raise InvalidInput(f"queue {name!r} is declared twice, with different rules")
 
     def route(self, pattern: str, /, **options: Unpack[RouteOptions]) -> None:
-        """Give options to the jobs and tasks whose name matches, as in "modelsearch.*".
+        """Gives options to the jobs and tasks whose name matches, as in "wagtail.search.*".
 
         They override those of the definition, and those of one enqueue or schedule override them.
         """
@@ -117,7 +122,10 @@ class Declaring(ABC):
         params: Mapping[str, Any] | None = None,
         **options: Unpack[ScheduleOptions],
     ) -> None:
-        """Run a job by `cron`, or `every` so long after its last run. `params` are its arguments."""
+        """Runs a job by `cron`, or `every` so long after its last run.
+
+        `key` names the schedule, and `params` are the job's arguments.
+        """
         with self._declaring(key):
             declared = declare_job(self.registry, job, params, options)
             self.registry.alerting.set_for_schedule(key, alert_to=options.get("alert_to"))
@@ -126,7 +134,7 @@ class Declaring(ABC):
     def command(
         self, key: str, command: str | Sequence[str | os.PathLike[str]], **options: Unpack[CommandScheduleOptions]
     ) -> None:
-        """Run a program on a schedule. A text goes to a shell; a list is run as it is."""
+        """Runs a program on a schedule. A text goes to a shell; a list is run as it is."""
         with self._declaring(key):
             if host := declaration.host_of_its_own(options):
                 key = declaration.name_on_host(key, host)
@@ -155,33 +163,39 @@ class Declaring(ABC):
             raise InvalidInput(prefix + str(error).removeprefix(prefix)) from None
 
     def on_exception(self, callback: Callback) -> Callback:
-        """`callback(error, job)` for every failed attempt, and with `job=None` for the engine's own errors."""
+        """Has `callback(error, job)` called for every failed attempt. For the engine's own errors, `job` is None."""
         return self._add_callback(self.registry.on_exception, callback)
 
     def on_job_expired(self, callback: Callback) -> Callback:
-        """`callback(job)`."""
+        """Has `callback(job)` called for each job that expires."""
         return self._add_callback(self.registry.on_job_expired, callback)
 
     def on_job_late(self, callback: Callback) -> Callback:
-        """`callback(job, lateness)`, with a timedelta, when a job starts later than its `max_lateness`."""
+        """Has `callback(job, lateness)` called, with a timedelta, when a job starts later than its `max_lateness`."""
         return self._add_callback(self.registry.on_job_late, callback)
 
     def on_problem(self, callback: Callback) -> Callback:
-        """`callback(problem)` when a problem begins, and again with `problem.ended` set."""
+        """Has `callback(problem)` called when a problem begins, and again with `problem.ended` set when it ends."""
         return self._add_callback(self.registry.on_problem, callback)
 
     def on_enqueue(self, hook: Callback) -> Callback:
-        """`hook(new)` runs in the caller before each enqueue. It may change `new.meta`, or raise to refuse the job."""
+        """Has `hook(new)` called in the caller before each enqueue.
+
+        `new` is an `Enqueuing`. The hook may change `new.meta`, or raise to refuse the job.
+        """
         if not callable(hook) or inspect.iscoroutinefunction(hook) or is_lazy(hook):
             raise InvalidInput("on_enqueue takes a plain function: it runs within the caller's enqueue")
         return self._add_callback(self.registry.on_enqueue, hook)
 
     def around_job(self, hook: Callback) -> Callback:
-        """`hook(job)` is a generator. Each attempt runs and commits at its `yield`."""
+        """Wraps each attempt in the generator `hook(job)`. The attempt runs and commits at its `yield`."""
         return self._add_callback(self.registry.around_job, _generator(hook, "around_job"))
 
     def around_worker(self, hook: Callback) -> Callback:
-        """`hook()` is a generator. The worker runs at its `yield`; an async one is on the loop of the async jobs."""
+        """Wraps each worker in the generator `hook()`. The worker runs at its `yield`.
+
+        An async generator runs on the loop of the async jobs.
+        """
         return self._add_callback(self.registry.around_worker, _generator(hook, "around_worker"))
 
     def _add_callback(self, callbacks: list[Callable[..., object]], callback: Callback) -> Callback:

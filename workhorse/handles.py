@@ -37,14 +37,15 @@ _OTHER_METHODS = ("call", "wait", "wait_async")
 # A handle gets a function and not the link itself, since the database may be named after the jobs are defined.
 Connect = Callable[[], Link]
 
-Awaited = int | str | Enqueued | Job  # A text is a public id.
+Awaited = int | str | Enqueued | Job
+"""A job's number, its public id as a text, or a record of it."""
 
 # It stands for a `batch=` that was not given: the job joins the batch whose block is around the call, if any.
 _AROUND: Any = object()
 
 
 class Enqueuer(Generic[P]):
-    """A job with options. It can be kept and used again."""
+    """A job with options, as `job.options` returns it. It can be kept and used again."""
 
     def __init__(
         self,
@@ -91,7 +92,11 @@ class Enqueuer(Generic[P]):
         return Enqueuer(self._connect, self._definition, new, session, batch, self._chosen.union(options))
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Enqueued:
-        """Commits at once, unless there is a `session=` or this runs inside a job or a batch's block."""
+        """Stores a call of the job with these arguments, for a worker to run.
+
+        It commits at once, unless there is a `session=` or this runs inside a job or a batch's block. Arguments that do
+        not fit the function, or cannot be stored, raise `InvalidInput`.
+        """
         return self._insert([self._definition.encode_call(args, kwargs)])[0]
 
     def enqueue_many(self, arguments: Iterable[Mapping[str, Any]]) -> list[Enqueued]:
@@ -114,6 +119,7 @@ class Enqueuer(Generic[P]):
         return (await self._insert_async([self._definition.encode_call(args, kwargs)]))[0]
 
     async def enqueue_many_async(self, arguments: Iterable[Mapping[str, Any]]) -> list[Enqueued]:
+        """Like `enqueue_many`, without blocking the event loop."""
         encoded = self._encode_many(arguments)
         return await self._insert_async(encoded) if encoded else []
 
@@ -186,10 +192,10 @@ def hooked(hooks: Sequence[Callable[..., object]], new: NewJob, encoded: Sequenc
 
 
 class JobHandle(Enqueuer[P], Generic[P, R]):
-    """Stands for the function: calling it just calls that, and it has the function's attributes.
+    """What `@app.job` returns. Calling it just calls the function, and it has the function's attributes.
 
-    A job that is a class gets no handle, because `pickle`, `super` and `type` need the class itself. It gains
-    `enqueue` and the other methods instead, unless it has such names already, as when it is a job twice.
+    A job that is a class stays that class, because `pickle`, `super` and `type` need it. It gains `enqueue` and the
+    other methods instead, unless it has such names already, as when it is a job twice.
     """
 
     passes_all_on = True  # It tells the reader of signatures that a call goes unchanged to the function.
@@ -209,6 +215,7 @@ class JobHandle(Enqueuer[P], Generic[P, R]):
         super().__init__(connect, definition, NewJob(definition.name, definition.options))
         functools.update_wrapper(self, definition.target, updated=())
         self.name = definition.name
+        """The name under which its jobs are stored."""
         # A decorator above @app.job copies these with `functools.wraps`.
         vars(self).update({name: getattr(self, name) for name in (*_WAYS_TO_ENQUEUE, *_OTHER_METHODS)})
 

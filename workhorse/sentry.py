@@ -28,7 +28,7 @@ _installed: weakref.WeakSet[Workhorse] = weakref.WeakSet()
 
 
 def install(app: Workhorse) -> None:
-    """Gives each attempt a scope and a span of its own. A second call changes nothing."""
+    """Reports failed attempts to Sentry, and gives each attempt a scope and a span. A second call changes nothing."""
     if app in _installed:
         return
     _installed.add(app)

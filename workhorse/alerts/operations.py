@@ -17,16 +17,22 @@ _TEST = Problem(
 
 
 class Answer(msgspec.Struct, frozen=True):
-    target: str  # Its place in the settings, since an address may be a secret.
-    error: str | None  # None if it took the message.
+    """What one target made of a test alert."""
+
+    target: str
+    """Its place in the settings, since an address may be a secret."""
+    error: str | None
+    """Why it failed. None if it took the message."""
 
 
 class Alerts:
+    """Tests that alerts arrive."""
+
     def __init__(self, alerter: Alerter) -> None:
         self._alerter = alerter
 
     def test(self) -> list[Answer]:
-        """Send a message to each target, and return what each answered. It does not use the database."""
+        """Sends a message to each target, and returns what each answered. It does not use the database."""
         if not (targets := self._alerter.targets()):
             raise InvalidInput("there is nobody to tell: set alert_to, alert_command, or on_problem in the app")
         failures = self._alerter.send_directly(targets.values(), _TEST)

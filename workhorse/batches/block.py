@@ -42,13 +42,14 @@ class NewBatch(NamedTuple):
 
 
 class BatchBlock:
-    """What `app.batch()` and `current_job().batch` return. All that is enqueued inside `with` joins the batch.
+    """What `app.batch()` and `current_job().batch` return. Use it with `with` or `async with`.
 
-    `batch` is a new one, or the id of one that gets more members. The block is one transaction, in the destination
-    that `find_destination` returns when the block begins.
+    All that is enqueued inside joins the batch, in one transaction.
     """
 
     def __init__(self, batch: NewBatch | int, find_destination: Callable[[], Destination]) -> None:
+        # `batch` is a new one, or the id of one that gets more members. The block's transaction is in the destination
+        # that `find_destination` returns when the block begins.
         self._batch, self._find_destination = batch, find_destination
         self._id = batch if isinstance(batch, int) else None
         self._members: list[list[int]] = []  # The ids of each enqueue.
@@ -58,6 +59,7 @@ class BatchBlock:
 
     @property
     def id(self) -> int:
+        """The batch's number. A new batch has one from the start of its block."""
         if self._id is None:
             raise Refused("a batch gets its id when its `with` block begins")
         return self._id

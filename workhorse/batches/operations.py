@@ -20,6 +20,8 @@ from workhorse.ops.jobs import Jobs
 
 
 class BatchWithResults(Batch, frozen=True):
+    """A batch that can also read the results of its members."""
+
     _read_results: Callable[[int], builtins.list[Any]]
 
     def results(self) -> builtins.list[Any]:
@@ -28,19 +30,21 @@ class BatchWithResults(Batch, frozen=True):
 
 
 class Batches(Operations):
-    """`app.batches`. The members of a batch are `app.jobs.list(batch=id)`."""
+    """Lists and cancels batches. The members of a batch are `app.jobs.list(batch=id)`."""
 
     def get(self, id: int) -> BatchWithResults:
+        """Returns one batch. Raises `NotFound` if there is none."""
         return BatchWithResults(*msgspec.structs.astuple(self._store.read(_get, id)), self.results)  # type: ignore[call-arg]
 
     def list(
         self, *, limit: int | None = None, before: int | None = None, unfinished: bool = False
     ) -> builtins.list[Batch]:
-        """The newest first. `before` is the last id of the previous page."""
+        """Returns the batches, the newest first. `before` is the last id of the previous page."""
         only = "running" if unfinished else None
         return self._store.read(batch_rows.listing, checked_limit(limit), before=before, only=only)
 
     def results(self, id: int) -> builtins.list[Any]:
+        """Returns the results of the members that have succeeded with one: plain JSON, in the order of enqueueing."""
         stored = self._store.read(batch_rows.stored_results, _checked(id))
         return [msgspec.json.decode(one)["result"] for one in stored.values()]
 

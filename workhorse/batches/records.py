@@ -8,6 +8,7 @@ import msgspec
 from workhorse.model.options import JobOptions
 
 BatchState = Literal["running", "held", "cancelling", "cancelled", "finished"]
+"""A batch is "held" while a failed or expired member keeps `then` from running."""
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -19,26 +20,43 @@ class Call(msgspec.Struct, frozen=True):
 
 
 class Batch(msgspec.Struct, frozen=True):
+    """A batch, with its members counted."""
+
     id: int
-    state: BatchState  # It is "held" while a failed or expired member keeps `then` from running.
+    """Its number."""
+    state: BatchState
+    """Where it is in its life."""
     description: str | None
+    """The text that listings show."""
     on_failure: Literal["hold", "continue"]
+    """Whether a failed member keeps `then` from running ("hold") or not ("continue")."""
     unfinished: int
+    """How many members wait or run."""
     succeeded: int
-    failed: int  # Expired members too.
+    """How many members have succeeded."""
+    failed: int
+    """How many members have failed or expired."""
     cancelled: int
-    then: str | None  # The name of the job that follows it,
-    then_id: int | None  # and its id once it is enqueued.
+    """How many members were cancelled."""
+    then: str | None
+    """The name of the job that follows it."""
+    then_id: int | None
+    """The id of that job, once it is enqueued."""
     created_at: datetime
+    """When it was made."""
     ended_at: datetime | None
+    """When it ended."""
     cancelled_by: str | None
+    """Who cancelled it."""
 
     @property
     def ended(self) -> int:
+        """How many members have ended, in any way."""
         return self.succeeded + self.failed + self.cancelled
 
     @property
     def total(self) -> int:
+        """How many members it has."""
         return self.ended + self.unfinished
 
 

@@ -47,7 +47,7 @@ _KEEP_STATES_AT_MOST = timedelta(days=30)
 
 
 def install(app: Workhorse, celery_app: Celery) -> None:
-    """From now on the tasks of `celery_app` are jobs of `app`. It reads no setting and imports no task yet."""
+    """Makes the tasks of `celery_app` jobs of `app` from now on. It reads no setting and imports no task yet."""
     if not isinstance(app, Workhorse):
         raise InvalidInput(f"install takes a Workhorse and then a Celery application, not {app!r:.60} first")
     try:

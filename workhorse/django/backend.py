@@ -19,8 +19,9 @@ from workhorse.handles import Enqueuer
 from workhorse.model.errors import InvalidInput
 
 
+# It inherits from neither library's base class, since it serves both and either may be missing.
 class Backend:
-    """It inherits from neither library's base class, since it serves both and either may be missing."""
+    """The backend to name in `TASKS`, for `django.tasks` and for its backport `django-tasks`."""
 
     is_workhorse = True
     supports_defer = supports_async_task = supports_get_result = supports_priority = True

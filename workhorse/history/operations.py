@@ -16,10 +16,10 @@ from workhorse.ops.reports import checked_range
 
 
 class Types(Operations):
-    """`app.types`."""
+    """Tells how each job name fares, and pauses one. `since` reaches back up to 30 days."""
 
     def list(self, since: Duration = "1h") -> builtins.list[JobType]:
-        """The names that have run in the last `since`, or are paused or slow. Those that took most time come first."""
+        """Returns the names that have run in the last `since`, or are paused or slow, by the time that they took."""
         periods = self._store.read(summaries.periods, checked_range(since))
         slowdowns, pauses = {one.name: one for one in self._store.read(summaries.slowdowns)}, self.paused()
         totals: dict[str, Tally] = defaultdict(Tally, {name: Tally() for name in (*slowdowns, *pauses)})
@@ -53,22 +53,24 @@ class Types(Operations):
         return sorted(found, key=lambda one: (-one.time, one.name))
 
     def slowest(self, name: str, since: Duration = "1h", *, limit: int | None = None) -> builtins.list[SlowRun]:
-        """The slowest runs of a name, slowest first. Each period keeps a few."""
+        """Returns the slowest runs of a name, slowest first. Only a few are kept of each period."""
         checked_name(name, "a job's name")
         periods = self._store.read(summaries.periods, checked_range(since), name).tallies
         runs = sorted((run for period in periods if name in period for run in period[name].slowest), reverse=True)
         return [SlowRun(id, took, from_micros(at), failed) for took, id, at, failed in runs[: checked_limit(limit)]]
 
     def paused(self) -> dict[str, Pause]:
+        """Returns the paused job names, each with its pause."""
         return self._store.read(steering.pauses, steering.NAME_PAUSE)
 
     def pause(self, name: str, reason: str | None = None, *, duration: Duration | None = None) -> None:
-        """Running jobs finish; no further one of this name starts. With `duration`, the pause ends by itself."""
+        """Lets running jobs of this name finish, and no further one start. With `duration`, it ends by itself."""
         name = checked_name(name, "a job's name")
         self._store.write(steering.pause, steering.NAME_PAUSE, name, *pause_terms(reason, duration))
         self._announce()
 
     def resume(self, name: str) -> None:
+        """Ends the pause of a job name. Raises `Refused` if it is not paused."""
         if not self._store.write(
             steering.lift, steering.NAME_PAUSE, checked_name(name, "a job's name"), current_actor()
         ):

@@ -21,15 +21,20 @@ class Deploy(msgspec.Struct, frozen=True):
     """The first start of a worker with changed job code, or with a new release."""
 
     at: datetime
+    """When that worker started."""
     release: str | None = None
+    """Its application's `release`."""
     application: str | None = None
+    """Its application's name."""
 
 
 class Outage(msgspec.Struct, frozen=True):
     """A time in which no worker ran at all."""
 
     start: datetime
-    end: datetime | None  # None while it lasts.
+    """When it began."""
+    end: datetime | None
+    """When it ended. None while it lasts."""
 
 
 class Usual(msgspec.Struct, frozen=True):
@@ -41,14 +46,22 @@ class Usual(msgspec.Struct, frozen=True):
 
 
 class Slowdown(msgspec.Struct, frozen=True):
+    """A job name that takes much longer than it used to."""
+
     name: str
-    before: float  # Both are medians.
+    """The job name."""
+    before: float
+    """Its median duration before."""
     after: float
+    """Its median duration now."""
     since: datetime
+    """When it became slow."""
     deploy: Deploy | None
+    """The deploy at that time, if there was one."""
 
     @property
     def factor(self) -> float:
+        """How many times as long it takes."""
         return self.after / self.before
 
 
@@ -56,26 +69,46 @@ class JobType(msgspec.Struct, frozen=True):
     """How one job name fared in a range of time. A run is an attempt."""
 
     name: str
-    share: float  # Of the time that all jobs took, from 0 to 1.
+    """The job name."""
+    share: float
+    """Its share of the time that all jobs took, from 0 to 1."""
     time: float
+    """The seconds that its runs took together."""
     runs: int
+    """How many runs it had."""
     failures: int
-    p50: float | None  # Of its successes, or of its failures if it has no success.
+    """How many of them failed."""
+    p50: float | None
+    """The median duration of its successes, or of its failures if it has no success."""
     p95: float | None
-    wait: float | None  # The median time from being due to starting.
+    """The 95th percentile of those durations."""
+    wait: float | None
+    """The median time from being due to starting."""
     wait_p95: float | None
-    series: list[float | None]  # The mean duration in each period, oldest first. The last period is in progress.
+    """The 95th percentile of that time."""
+    series: list[float | None]
+    """The mean duration in each period, oldest first. The last period is in progress."""
     series_start: datetime
+    """When the first period begins."""
     series_step: float
+    """The seconds in one period."""
     slowdown: Slowdown | None = None
+    """Its slowdown, if it has become slow."""
     pause: Pause | None = None
+    """Its pause, if it is paused."""
 
 
 class SlowRun(msgspec.Struct, frozen=True):
-    job_id: int  # The job may have been deleted since.
+    """One of the slowest attempts of a job name."""
+
+    job_id: int
+    """The id of its job, which may have been deleted since."""
     duration: float
-    at: datetime  # When it ended, to within seconds.
+    """The seconds that it took."""
+    at: datetime
+    """When it ended, to within seconds."""
     has_failed: bool
+    """Whether it failed."""
 
 
 class Run(msgspec.Struct, frozen=True):
@@ -85,19 +118,31 @@ class Run(msgspec.Struct, frozen=True):
     """
 
     schedule: str
+    """The schedule's key."""
     occurrence: datetime
-    outcome: str  # A job's state, MISSED or MADE_UP.
-    job_id: int | None = None  # The job may have been deleted since.
+    """The time that the schedule meant."""
+    outcome: str
+    """The state of its job, or "missed" or "made up"."""
+    job_id: int | None = None
+    """The id of its job, which may have been deleted since."""
     started_at: datetime | None = None
+    """When the job started."""
     finished_at: datetime | None = None
-    duration: float | None = None  # The longest, if it stands for several.
-    reason: str | None = None  # Why it was missed, or the error of a run that failed.
+    """When the job ended."""
+    duration: float | None = None
+    """The seconds that it took. If it stands for several, those of the longest."""
+    reason: str | None = None
+    """Why it was missed, or the error of a run that failed."""
     count: int = 1
+    """How many occurrences it stands for."""
     last_occurrence: datetime | None = None
-    jitter: float = 0  # Seconds by which it was meant to start later.
+    """The last of those, if there are several."""
+    jitter: float = 0
+    """The seconds by which it was meant to start later."""
 
     @property
     def lateness(self) -> float | None:
+        """The seconds by which it started late, its jitter aside."""
         return max((self.started_at - self.occurrence).total_seconds() - self.jitter, 0) if self.started_at else None
 
 
@@ -116,20 +161,34 @@ class Track(msgspec.Struct, frozen=True):
     """One schedule's line of a timeline."""
 
     key: str
-    runs: list[Run]  # By occurrence: finished, unfinished and missed ones.
-    coming: list[datetime]  # Where they are dense, only some. One that is overdue lies in the past.
+    """The schedule's key."""
+    runs: list[Run]
+    """Its finished, unfinished and missed runs, by occurrence."""
+    coming: list[datetime]
+    """Its coming occurrences; where they are dense, only some. One that is overdue lies in the past."""
     timezone: str = "UTC"
+    """The schedule's time zone."""
     pause: Pause | None = None
+    """Its pause, if it is paused."""
 
 
 class Timeline(msgspec.Struct, frozen=True):
+    """The runs of the schedules in a range of time."""
+
     start: datetime
+    """Where the range begins."""
     end: datetime
+    """Where it ends."""
     now: datetime
+    """The database's time."""
     tracks: list[Track]
+    """One line for each schedule."""
     outages: list[Outage]
+    """The times in which no worker ran."""
     deploys: list[Deploy]
-    workers_from: datetime | None = None  # From when in this range workers have run, if any ever has.
+    """The deploys in the range."""
+    workers_from: datetime | None = None
+    """From when in this range workers have run, if any ever has."""
 
     def why_late(self, run: Run) -> str | None:
         """Says what kept a run from starting at its occurrence, as far as this timeline shows."""

@@ -4,7 +4,7 @@ from typing import Any
 
 
 class WorkhorseError(Exception):
-    """Base of the errors that the CLI and the console show without a traceback."""
+    """The base of all errors that Workhorse raises on purpose. The CLI shows them without a traceback."""
 
 
 class InvalidInput(WorkhorseError, ValueError, TypeError):
@@ -56,11 +56,12 @@ class ProcessFailed(WorkerLost):
 
 
 class JobFailed(WorkhorseError):
-    """`wait` raises this for a job that has failed, expired or been cancelled. `job` is the `Job` as it ended."""
+    """`wait` raises this for a job that has failed, expired or been cancelled."""
 
     def __init__(self, job: Any) -> None:
         super().__init__(job)
         self.job = job
+        """The `Job` as it ended."""
 
     def __str__(self) -> str:
         job = self.job

@@ -49,49 +49,92 @@ _KEY = re.compile(r"([^\W\d]\w*)([:=])")
 
 
 class FilterOptions(TypedDict, total=False):
+    """The keywords by which `app.jobs` selects jobs. All that are given must hold."""
+
     state: str | Iterable[str] | None
+    """One or more states, or "due", "later", "running" or "finished"."""
     queue: str | None
+    """A queue, or a prefix with a trailing `*`. None or "-" selects the jobs with no queue."""
     name: str | None
+    """A job name, or a prefix with a trailing `*`."""
     schedule: str | None
+    """The key of a schedule. "-" selects the jobs with no schedule."""
     error_type: str | None
+    """The class of the error, by name."""
     text: str | None
+    """Words that must all be in the job's texts."""
     message: str | None
+    """A part of the error's message. With a leading "=", the whole message, ids and times aside."""
     since: str | datetime | timedelta | None
+    """Jobs that ended, or else started or were enqueued, since this time or age, such as "2h"."""
     until: str | datetime | timedelta | None
+    """Like `since`, for jobs before this time or age."""
     took: str | Iterable[str] | None
+    """Bounds on how long it ran, such as ">1s" or "<2m"."""
     worker: str | int | None
+    """The host or "host:pid" that last ran it, or the id of the worker that has it now."""
     batch: str | int | None
+    """The id of its batch. "held" selects the members that keep any batch from ending, and "not-held" all others."""
     argument: str | Iterable[str] | None
+    """Arguments that it must have, each written like `tenant="globex"`."""
     parent: str | int | None
+    """The id of the job that enqueued it."""
     about: str | int | None
+    """Its id or public id, or a whole word or number in an argument: 4711 finds "ORD-4711"."""
     id: str | int | Iterable[int] | None
+    """One or more ids."""
 
 
 class JobFilter(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """All given conditions must hold. `queue="-"` means no queue; a trailing * matches a prefix."""
+    """Selects jobs for a listing or a bulk action. All given conditions must hold.
+
+    Give the fields by keyword, as in `JobFilter(states=("failed",), queue="mail")`, or use `parse`.
+    """
 
     states: tuple[str, ...] = ()
+    """Any of the states, or of "due", "later", "running" and "finished"."""
     queue: str | None = None
+    """A queue, or a prefix with a trailing `*`. "-" selects the jobs with no queue."""
     name: str | None = None
+    """A job name, or a prefix with a trailing `*`."""
     schedule: str | None = None
+    """The key of a schedule."""
     error_type: str | None = None
+    """The class of the error, by name."""
     words: tuple[str, ...] = ()
+    """Words that must all be in the job's texts."""
     worker_id: int | None = None
+    """The id of the worker that has the job now."""
     scheduled: bool | None = None
+    """Whether a schedule made the job."""
     finished_since: datetime | None = None
+    """Jobs that have ended since this time."""
     finished_before: datetime | None = None
+    """Jobs that ended before this time."""
     created_before: datetime | None = None
+    """Jobs that were enqueued before this time."""
     message: str | None = None
-    since: str | None = None  # An age, which the database's clock measures, or an ISO time.
+    """A part of the error's message. With a leading "=", the whole message, ids and times aside."""
+    since: str | None = None
+    """Jobs that ended, or else started or were enqueued, since this ISO time or age, by the database's clock."""
     until: str | None = None
-    took: tuple[str, ...] = ()  # Such as ">1s".
-    worker: str | None = None  # A host, or "host:pid".
+    """Like `since`, for jobs before this time or age."""
+    took: tuple[str, ...] = ()
+    """Bounds on how long it ran, such as ">1s"."""
+    worker: str | None = None
+    """The host or "host:pid" that last ran it."""
     batch: int | None = None
-    holds_batch: bool | None = None  # Whether it is a failed or expired member that keeps its batch from ending.
-    arguments: tuple[str, ...] = ()  # Such as 'tenant="globex"'.
+    """The id of its batch."""
+    holds_batch: bool | None = None
+    """Whether it is a failed or expired member that keeps its batch from ending."""
+    arguments: tuple[str, ...] = ()
+    """Arguments that it must have, each written like `tenant="globex"`."""
     parent: int | None = None
-    about: str | None = None  # Such as an order's number.
+    """The id of the job that enqueued it."""
+    about: str | None = None
+    """Its id or public id, or a whole word or number in an argument, such as an order's number."""
     ids: tuple[int, ...] = ()
+    """Jobs with one of these ids."""
 
     def narrowed(self, given: FilterOptions, zone: tzinfo | None = UTC) -> "JobFilter":
         """Returns this filter with more conditions. A time with no offset is one in `zone`, or with None the host's."""

@@ -16,13 +16,18 @@ _write = msgspec.json.Encoder(enc_hook=str.__str__).encode  # The hook is for su
 
 @dataclass(frozen=True, slots=True)
 class Enqueuing:
-    """What `on_enqueue` gets. The hook may change what is in `meta`."""
+    """A job that is about to be enqueued, as an `on_enqueue` hook gets it."""
 
     name: str
+    """The job's name."""
     queue: str | None
+    """Its queue, or None."""
     priority: int
+    """Its priority."""
     meta: dict[str, Any]
+    """What travels with the job. The hook may change what is in this dict."""
     stored_arguments: str
+    """The arguments as the JSON text that is stored."""
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -28,37 +28,66 @@ NO_QUEUE = "-"
 
 class CommonOptions(TypedDict, total=False):
     queue: str | None
+    """The queue that it runs in. By default it has none."""
     priority: int
+    """Lower runs first. The default is 0."""
     description: str | None
+    """A text that listings show."""
     max_lateness: Duration | None
+    """A job that starts later than this still runs, and `on_job_late` is called."""
     retries: int
+    """How many further attempts may follow a failure. The default is the application's, which is 0 unless set."""
     timeout: Duration | None
+    """The longest that one attempt may take. The default is the application's, which is no limit unless set."""
 
 
 class RouteOptions(CommonOptions, total=False):
+    """The keywords of `app.route`."""
+
     expires_after: Duration | None
+    """No attempt starts later than this after the job was first due. The job then becomes `expired`."""
     retry_on: Errors | None
+    """The errors that are worth a retry. By default all are."""
     retry_delay: Delay | None
+    """The first pause before a retry, which then doubles, or a function that returns each pause."""
 
 
 class DefinitionOptions(RouteOptions, total=False):
+    """The keywords of `@app.job`."""
+
     name: str
+    """The name under which its jobs are stored. The default is the function's own."""
     transaction: bool
+    """Whether the writes of `current_job().session` commit together with the job's success. By default they do."""
     result: bool
+    """Whether to store its return value, for `wait`. By default that is dropped."""
     process: bool
+    """Whether it runs in a child process, which a timeout or a cancel can kill. By default it does not."""
 
 
 class EnqueueOptions(CommonOptions, total=False):
+    """The keywords of `job.options`. They override those of the job's definition."""
+
     perform_at: datetime | None
+    """It never starts before this time, which needs a time zone."""
     delay: Duration | None
+    """It never starts before this much time has passed. Give this or `perform_at`."""
     expires_at: datetime | None
+    """No attempt starts after this time, not even a retry. The job then becomes `expired`."""
     expires_after: Duration | None
+    """Like `expires_at`, counted from when the job is due."""
     unique_key: str | None
+    """While an unfinished job of the same name has this key, `enqueue` returns that job and makes none."""
     debounce_key: str | None
+    """If a job of the same name waits with this key, `enqueue` updates that job and makes none."""
     meta: Mapping[str, Any] | None
+    """Up to 8 KB of JSON that travels with the job, such as its tenant."""
     public_id: str | None
+    """The id to give to clients. With `result=True`, the default is a UUID."""
     session: Any
+    """Your SQLAlchemy session or connection. The job exists if and only if its transaction commits."""
     batch: Any
+    """The open block whose batch the job joins, or None for no batch. The default is the block around the call."""
 
 
 class JobOptions(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -13,14 +13,22 @@ from workhorse.model.text import checked_number, refuse_unknown, shown
 
 
 class QueueRule(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The rules that `app.queue` has declared."""
+
     concurrency: int = 1
+    """How many jobs may run at a time, as it is stored. `limit` tells when there is no limit."""
     ordered: bool = False
-    max_wait: float | None = None  # Seconds after which its backlog is a problem.
-    rate: str | None = None  # Such as "20/s".
+    """Whether a job that fails keeps those behind it from starting."""
+    max_wait: float | None = None
+    """The seconds after which its backlog is a problem."""
+    rate: str | None = None
+    """How often its jobs may start, such as "20/s"."""
     burst: int | None = None
+    """How many may start at once within the rate."""
 
     @property
     def limit(self) -> int | None:
+        """How many jobs may run at a time. None stands for no limit."""
         return None if self.concurrency == UNLIMITED else self.concurrency
 
     @property
@@ -67,9 +75,14 @@ def _listed(value: object) -> list[str | None]:
 
 
 class Limits(TypedDict, total=False):
+    """The keywords of `app.queues.set`. A limit that is not given stays as it is."""
+
     concurrency: int | None
+    """How many jobs may run at a time. None stands for no limit."""
     rate: str | None
+    """How often jobs may start, such as "20/s". None stands for no limit."""
     burst: int | None
+    """How many may start at once within the rate. Give it together with `rate`."""
 
 
 def checked_limits(given: Limits) -> dict[str, Any]:
@@ -127,8 +140,11 @@ class Served(msgspec.Struct, frozen=True):
     """The queues that a worker takes jobs from."""
 
     unqueued: bool = True
+    """Whether it takes the jobs with no queue."""
     names: tuple[str, ...] = ()
+    """The queues that it serves by name."""
     prefixes: tuple[str, ...] = ("",)
+    """It also serves each queue that begins with one of these. The empty text stands for all."""
 
     @classmethod
     def of(cls, queues: Iterable[str | None] | None) -> "Served":
@@ -147,9 +163,11 @@ class Served(msgspec.Struct, frozen=True):
 
     @property
     def everything(self) -> bool:
+        """Whether it serves all queues, and the jobs with none."""
         return self.unqueued and "" in self.prefixes
 
     def includes(self, queue: str | None) -> bool:
+        """Returns whether it serves this queue. None stands for the jobs with no queue."""
         return self.unqueued if queue is None else queue in self.names or queue.startswith(self.prefixes)
 
     def __str__(self) -> str:

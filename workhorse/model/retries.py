@@ -15,15 +15,17 @@ LONGEST_BACK_OFF = 3_600  # Seconds
 SNOOZE = "Snooze"  # The `error_type` of a job that has snoozed.
 
 Errors: TypeAlias = type[BaseException] | tuple[type[BaseException], ...]
+"""A class of exception, or a tuple of them."""
 Delay: TypeAlias = Duration | Callable[[int, BaseException], Duration | datetime]
+"""A duration, or a function of `(attempt, error)` that returns a duration or the time of the next attempt."""
 
 
 class Fail(WorkhorseError):
-    """Ends the job as failed at once, whatever retries it has left."""
+    """Raise this to end the job as failed at once, whatever retries it has left."""
 
 
 class Retry(WorkhorseError):
-    """Fails this attempt, and asks for the next one `after` so long. With no retries left, the job has failed."""
+    """Raise this to fail the attempt, and have the next one `after` so long. With no retries left, the job fails."""
 
     def __init__(self, message: str = "", /, *, after: Duration | datetime | None = None) -> None:
         super().__init__(*filter(None, [message]))
@@ -31,9 +33,9 @@ class Retry(WorkhorseError):
 
 
 class Snooze(WorkhorseError):
-    """Runs the job again `after` so long. That spends no attempt, and is no failure.
+    """Raise this to run the job again `after` so long. That spends no attempt, and is no failure.
 
-    With `queue`, its whole queue is held back for that long, or all jobs of its name if it has no queue.
+    With `queue=True` its whole queue pauses for that long, or all jobs of its name if it has no queue.
     """
 
     def __init__(self, after: Duration | datetime, *, queue: bool = False) -> None:

@@ -20,14 +20,24 @@ Processes = int | Literal["auto"]
 
 
 class WorkerOptions(TypedDict, total=False):
+    """The keywords of `app.worker`. `Workhorse` takes them too, as the defaults of all its workers."""
+
     pool_size: int | None
+    """How many jobs run at a time. The default is 10, plus one for each command schedule."""
     queues: Iterable[str | None] | None
+    """The queues to serve, by default all. None or "-" stands for no queue, and a trailing `*` matches a prefix."""
     polling_interval: Duration
+    """The longest time between two looks for new jobs. The default is 1 s."""
     dead_after: Duration
+    """After this long without a heartbeat, others take the worker for dead or stalled. The default is 10 s."""
     abandon_after: Duration | None
+    """After this long without a heartbeat, a stalled worker also loses its started jobs. By default it never does."""
     shutdown_timeout: Duration | None
+    """How long a stop waits for running jobs. The default is 300 s, and None waits for ever."""
     retry_delay: Duration
+    """The first pause before a retry, for jobs that set none. The default is 1 s."""
     max_worker_memory_mb: int | None
+    """Over this resident size, the worker finishes its jobs and stops. By default there is no limit."""
 
 
 class WorkerSettings(msgspec.Struct, frozen=True):

@@ -23,6 +23,7 @@ HELD = (STARTED, LOCKED)
 FINISHED = (FAILED, EXPIRED, CANCELLED, SUCCEEDED)
 
 JobState = Literal["waiting", "locked", "started", "succeeded", "failed", "expired", "cancelled"]
+"""A job is "waiting" until a worker takes it, then "locked", and "started" once its code runs. The rest are final."""
 
 STATES = ("waiting", LOCKED, STARTED, SUCCEEDED, FAILED, EXPIRED, CANCELLED)
 _GROUPS = {"waiting": WAITING, "due": (READY, PARKED), "later": (LATER,), "running": HELD, "finished": FINISHED}

@@ -9,6 +9,7 @@ from workhorse.model.errors import InvalidInput
 from workhorse.model.text import shown
 
 Duration: TypeAlias = float | timedelta | str
+"""A number of seconds, a `timedelta`, or a text such as "15m" or "1h30m"."""
 
 SECOND = 1_000_000
 MINUTE = 60 * SECOND

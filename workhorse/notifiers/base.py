@@ -21,7 +21,7 @@ _BETWEEN_CONNECTS = 1.0
 
 
 class Notifier:
-    """Subclass this to bring your own. As it is, it leaves workers to their polling."""
+    """Wakes idle workers when a job is enqueued. Subclass it to bring your own. As it is, workers only poll."""
 
     def notify(self) -> None:
         """Called after a commit that made a job due."""

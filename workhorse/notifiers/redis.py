@@ -8,6 +8,8 @@ from workhorse.notifiers.base import CHANNEL, BackgroundNotifier
 
 
 class RedisNotifier(BackgroundNotifier):
+    """Wakes the workers of all hosts through a Redis channel. It needs the extra `redis`."""
+
     def __init__(self, url: str = "redis://localhost:6379", channel: str = CHANNEL) -> None:
         super().__init__()
         try:

@@ -27,20 +27,27 @@ _SUBJECTS = {"queue": "queue", "override": "queue", "name": "job name", "schedul
 
 
 class Undone(NamedTuple):
-    summary: str  # Such as "12 jobs restored".
-    changed: int  # Jobs
+    """What an undo has done."""
+
+    summary: str
+    """The outcome in words, such as "12 jobs restored"."""
+    changed: int
+    """How many jobs it has put back."""
     skipped: int
+    """How many jobs it could not put back."""
     first_refusal: str | None
+    """Why it could not put back the first of those."""
 
 
 class Actions(Operations):
-    """`app.actions`. The log itself is `app.reports.actions()`."""
+    """Undoes entries of the action log. The log itself is `app.reports.actions()`."""
 
     def get(self, id: int) -> Action:
+        """Returns one entry. Raises `NotFound` if there is none."""
         return self._store.read(_get, id)
 
     def preview_undo(self, id: int) -> Preview:
-        """What `undo` would do now. Raises `Refused`, with the reason, if it can do nothing."""
+        """Returns what `undo` would do now. Raises `Refused`, with the reason, if it can do nothing."""
         entry, note_ids = self._store.read(_undoable, id)
         survey = _Survey()
         for note_id in note_ids:

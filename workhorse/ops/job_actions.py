@@ -25,6 +25,7 @@ from workhorse.tables import rows
 from workhorse.tables.schema import MEMBER_OPEN, attempts, jobs, results
 
 Verb = Literal["reset", "fail", "cancel", "delete"]
+"""What `app.jobs.apply` does to each job."""
 
 APPLIES_TO: dict[Verb, tuple[str, ...]] = {
     "reset": FINISHED,  # With force, also HELD.

@@ -41,14 +41,20 @@ _BY_DEFAULT: dict[Verb, tuple[str, ...]] = {
 
 
 class BulkResult(NamedTuple):
+    """What an action on many jobs has done."""
+
     changed: int
+    """How many jobs it has changed."""
     skipped: int
+    """How many jobs it could not change."""
     first_refusal: str | None
-    action_id: int | None = None  # Its entry in the action log, if it has changed anything.
+    """Why it could not change the first of those."""
+    action_id: int | None = None
+    """Its entry in the action log, if it has changed anything."""
 
 
 class Jobs(Operations):
-    """`app.jobs`. Filters are keywords (`state="failed", queue="mail"`) or a `JobFilter`.
+    """Lists, searches and changes jobs. Filters are keywords (`state="failed", queue="mail"`) or a `JobFilter`.
 
     An id is a job's number, or as a text its public id. An action also takes a `Job`, and is then refused if the job
     has changed since it was read.
@@ -61,10 +67,11 @@ class Jobs(Operations):
         self._definitions = definitions or {}
 
     def get(self, id: int | str) -> Job:
+        """Returns the job with its result and progress. Raises `NotFound` if there is none."""
         return self._store.read(lambda conn: result_rows.add_to(conn, _get(conn, id)))
 
     def detail(self, id: int | str, *, limit: int | None = None) -> JobDetail:
-        """The job with its attempts, log, progress and children, and why it waits. `limit` bounds the attempts."""
+        """Returns the job with its attempts, log and children, and why it waits. `limit` bounds the attempts."""
 
         def read(conn: Connection) -> JobDetail:
             job, view = result_rows.add_to(conn, _get(conn, id)), SystemView(conn)
@@ -93,7 +100,11 @@ class Jobs(Operations):
         after: Job | None = None,
         **filters: Unpack[FilterOptions],
     ) -> builtins.list[Job]:
-        """`after` is the last job of the previous page."""
+        """Returns the jobs that match: all of them, unless there is a `limit`.
+
+        The newest come first. With a filter by state, queue or batch, running jobs come first, then waiting ones in
+        their order, then finished ones. `after` is the last job of the previous page.
+        """
         return self._store.read(job_queries.page, _narrowed(where, filters), checked_limit(limit), after)
 
     def search(
@@ -117,6 +128,7 @@ class Jobs(Operations):
     def count(
         self, where: JobFilter | None = None, *, cap: int | None = None, **filters: Unpack[FilterOptions]
     ) -> Count:
+        """Returns how many jobs match. With `cap` it stops counting there, which is quicker."""
         return self._store.read(job_queries.count, _narrowed(where, filters), cap)
 
     def reset(self, job: int | str | Job, *, force: bool = False) -> Job:
@@ -124,14 +136,15 @@ class Jobs(Operations):
         return self._act_on_one("reset", job, force)
 
     def fail(self, job: int | str | Job) -> Job:
-        """Mark a locked or started job as failed, with no retry."""
+        """Marks a locked or started job as failed, with no retry."""
         return self._act_on_one("fail", job)
 
     def cancel(self, job: int | str | Job) -> Job:
-        """A started job is asked to stop, and stays started until it does."""
+        """Cancels a job. A started one is asked to stop, and stays started until it does."""
         return self._act_on_one("cancel", job)
 
     def delete(self, job: int | str | Job) -> Job:
+        """Deletes a job with its history, and returns it as it was."""
         return self._act_on_one("delete", job)
 
     def rerun(
@@ -175,11 +188,11 @@ class Jobs(Operations):
         return new
 
     def count_affected(self, verb: Verb, where: JobFilter, *, force: bool = False, cap: int | None = None) -> Count:
-        """How many jobs `apply` would look at."""
+        """Returns how many jobs `apply` would look at."""
         return self._store.read(job_queries.count, where, cap, _phases(verb, where, force))
 
     def preview(self, action: Verb | Move, where: JobFilter, *, force: bool = False, cap: int | None = None) -> Preview:
-        """What `apply` with this verb would touch, or `move` to this place, and what would follow from it."""
+        """Returns what `apply` with this verb, or `move` to this place, would touch, and what would follow from it."""
         phases = moving.phases_of(where) if isinstance(action, Move) else _phases(action, where, force)
         return self._store.read(previews.preview, action, where, phases, cap)
 
@@ -218,7 +231,12 @@ class Jobs(Operations):
     def apply(
         self, verb: Verb, where: JobFilter, *, force: bool = False, progress: Callable[[int], object] | None = None
     ) -> BulkResult:
-        """Act on all that match now, in short transactions. `progress` gets the number handled so far."""
+        """Resets, fails, cancels or deletes all jobs that match now, in short transactions.
+
+        With no state in the filter, "reset" takes the failed, expired and cancelled jobs, "fail" the running ones,
+        "cancel" the waiting ones and "delete" the finished ones. `force` lets "reset" take running jobs too. `progress`
+        is called with the number handled so far.
+        """
         now, phases = self._store.read(rows.now), _phases(verb, where, force)
         began = from_micros(now)
         where = msgspec.structs.replace(where, created_before=where.created_before or began)

@@ -22,22 +22,26 @@ DEPTH_CAP = 10_000
 
 
 class Queues(Operations):
-    """`app.queues`. Counts stop at `cap`."""
+    """Lists and pauses queues, and overrides their limits. Counts of jobs stop at `cap`."""
 
     def get(self, name: str, *, cap: int = DEPTH_CAP) -> Queue:
+        """Returns one queue. The name "-" stands for the jobs with no queue."""
         return self._store.read(_describe, [checked_name(name, "queue")], cap)[0]
 
     def list(
         self, *, limit: int | None = None, after: str | None = None, match: str | None = None, cap: int = DEPTH_CAP
     ) -> builtins.list[Queue]:
-        """By name, after "-" for the jobs with no queue. `match` is any part of the name."""
+        """Returns the queues by name, beginning with "-" for the jobs with no queue.
+
+        `after` is the last name of the previous page, and `match` is any part of a name.
+        """
         most = checked_limit(limit)
         return self._store.read(lambda conn: _describe(conn, _names(conn, most, after, match), cap))
 
     def busiest(
         self, *, limit: int | None = None, cap: int = DEPTH_CAP, including: Sequence[str] = ()
     ) -> builtins.list[Queue]:
-        """The deepest queues first. With a `limit` and many thousands of waiting jobs, a sample decides which come.
+        """Returns the deepest queues first. With a `limit` and many thousands of waiting jobs, a sample picks them.
 
         Those named in `including` come on top of `limit`, however shallow they are.
         """
@@ -54,10 +58,11 @@ class Queues(Operations):
         return self._store.read(read)
 
     def pause(self, name: str, reason: str | None = None, *, duration: Duration | None = None) -> None:
-        """Running jobs finish; no further one starts. With `duration`, the pause ends by itself."""
+        """Lets the queue's running jobs finish, and no further one start. With `duration`, the pause ends by itself."""
         self._store.write(steering.pause, steering.QUEUE_PAUSE, _one_queue(name), *pause_terms(reason, duration))
 
     def resume(self, name: str) -> None:
+        """Ends the queue's pause. Raises `Refused` if it is not paused."""
         if not self._store.write(steering.lift, steering.QUEUE_PAUSE, _one_queue(name), current_actor()):
             raise Refused(f"queue {name!r} is not paused")
         self._announce()
@@ -69,6 +74,7 @@ class Queues(Operations):
         self._announce()
 
     def unset(self, name: str) -> None:
+        """Gives the queue its declared limits back. Raises `Refused` if it has no override."""
         if not self._store.write(steering.lift, steering.OVERRIDE, _one_queue(name), current_actor()):
             raise Refused(f"queue {name!r} has no override")
         self._announce()

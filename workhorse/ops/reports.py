@@ -28,14 +28,14 @@ COUNT_CAP = 100_000
 
 
 class Reports(Operations):
-    """`app.reports`."""
+    """Reads the state of the whole system, at a cost that does not grow with it."""
 
     def now(self) -> datetime:
-        """The database's time."""
+        """Returns the database's time."""
         return from_micros(self._store.read(rows.now))
 
     def problems(self) -> list[Problem]:
-        """What is wrong, worst first."""
+        """Returns what is wrong, worst first."""
         try:
             return self._store.read(find_problems)
         except DatabaseError as error:
@@ -48,6 +48,8 @@ class Reports(Operations):
         return of_error(error, self._unchecked)
 
     def summary(self, *, cap: int = COUNT_CAP) -> Summary:
+        """Returns the jobs counted by state. Each count stops at `cap`."""
+
         def read(conn: Connection) -> Summary:
             now, states = (from_micros(rows.now(conn)), ("due", "later", "locked", "started", "failed", "expired"))
             counts = {state: job_queries.count(conn, JobFilter(states=(state,)), cap) for state in states}
@@ -58,7 +60,7 @@ class Reports(Operations):
         return self._store.read(read)
 
     def activity(self, minutes: int = 60, step: int = 1) -> list[Minute]:
-        """One entry for each `step` minutes, oldest first. The last is in progress.
+        """Returns the last `minutes` with one entry for each `step` minutes, oldest first. The last is in progress.
 
         It reaches back 30 days. What is older than a day is known only by the hour.
         """
@@ -66,12 +68,12 @@ class Reports(Operations):
         return self._store.read(activity.last_minutes, minutes, checked_number(step, "step", 1, activity.KEPT_MINUTES))
 
     def deploys(self, since: Duration = "30d") -> list[Deploy]:
-        """Oldest first."""
+        """Returns the deploys of the last `since`, oldest first."""
         now = self._store.read(rows.now)
         return self._store.read(deploys.between, now - round(checked_range(since) * SECOND), now)
 
     def timeline(self, start: datetime, end: datetime, *, match: str | None = None) -> Timeline:
-        """Each schedule's past, missed and coming runs in a range of time, with the outages and deploys.
+        """Returns each schedule's past, missed and coming runs in a range of time, with the outages and deploys.
 
         Of the schedules that were set at run time it has only some. `match` finds others by a part of their key.
         """
@@ -102,15 +104,15 @@ class Reports(Operations):
         self._store.write(write)
 
     def totals(self) -> tuple[int, int]:
-        """Attempts that succeeded and failed, ever. A killed worker's last few seconds are missing."""
+        """Returns how many attempts have ever succeeded and failed. A killed worker's last few seconds are missing."""
         return self._store.read(activity.totals)
 
     def actions(self, *, limit: int | None = None, before_id: int | None = None) -> list[Action]:
-        """The action log, newest first."""
+        """Returns the action log, newest first. `before_id` is the last id of the previous page."""
         return self._store.read(action_log.latest, checked_limit(limit), before_id)
 
     def record_action(self, action: str, target: str, detail: str | None = None) -> None:
-        """For what an operator does outside the database, such as a restart."""
+        """Adds an entry to the action log, for what an operator does outside the database, such as a restart."""
         self._store.write(action_log.add, current_actor(), action, target, detail)
 
 

@@ -21,13 +21,14 @@ _WAIT_FOR_SUPERVISOR = 10.0  # Seconds
 
 
 class Workers(Operations):
-    """`app.workers`."""
+    """Lists, drains and replaces the workers of all hosts. A worker is named by its id or its "host:pid"."""
 
     def list(self, *, limit: int | None = None) -> builtins.list[WorkerInfo]:
+        """Returns the workers, also the dead ones that have not been cleared away."""
         return self._store.read(worker_rows.listing)[: checked_limit(limit)]
 
     def drain(self, worker: int | str) -> WorkerInfo:
-        """By id or "host:pid". It finishes its jobs and exits. One that is dead already is cleared away."""
+        """Has the worker finish its jobs and exit. One that is dead already is cleared away."""
 
         def ask(conn: Connection) -> WorkerInfo:
             found = _find(conn, worker)

@@ -9,6 +9,7 @@ from workhorse.model.filters import JobFilter
 from workhorse.model.records import Job
 
 Severity = Literal["critical", "warning", "notice"]
+"""How urgent a problem is, from the most to the least."""
 
 # Each kind with its severity, worst first. A stalled or dead worker turns critical if work waits for it.
 SEVERITIES: dict[str, Severity] = {
@@ -62,25 +63,44 @@ SEVERITIES: dict[str, Severity] = {
 
 
 class Problem(msgspec.Struct, frozen=True, kw_only=True):
+    """Something that is wrong, with its cause and its remedy."""
+
     kind: str
+    """Which kind it is. The runbook has an entry of this name."""
     severity: Severity
-    key: str  # The same for as long as the problem lasts.
+    """How urgent it is."""
+    key: str
+    """A text that stays the same for as long as the problem lasts."""
     summary: str
+    """What is wrong, in one line."""
     cause: str
+    """Why it is so."""
     remedy: str
+    """What to do about it."""
     since: datetime | None = None
-    ended: bool = False  # True in the alert that announces its end.
-    # What a remedy acts on:
-    job: Job | None = None  # The job itself, or the latest of `jobs`.
+    """When it began, if that is known."""
+    ended: bool = False
+    """True in the alert that announces its end."""
+    job: Job | None = None
+    """The job that it is about, or the latest of `jobs`."""
     jobs: JobFilter | None = None
+    """A filter for all the jobs that it is about."""
     count: int | None = None
+    """How many there are of what it is about."""
     queue: str | None = None
+    """The queue that it is about."""
     schedule: str | None = None
+    """The key of the schedule that it is about."""
     worker_id: int | None = None
-    name: str | None = None  # A job name.
+    """The id of the worker that it is about."""
+    name: str | None = None
+    """The job name that it is about."""
     batch: int | None = None
-    details: tuple[str, ...] = ()  # Further lines of its cause, such as the line of code that a job is at.
-    console_remedy: str = ""  # The remedy by the console's keys, each in backticks. Empty where it has no key for it.
+    """The id of the batch that it is about."""
+    details: tuple[str, ...] = ()
+    """Further lines of its cause, such as the line of code that a job is at."""
+    console_remedy: str = ""
+    """The remedy by the console's keys, each in backticks. It is empty where the console has no key for it."""
 
     @classmethod
     def of(cls, kind: str, subject: object, summary: str, cause: str, remedy: str, **details: Any) -> "Problem":

@@ -21,12 +21,19 @@ _PATH_OF_A_USER = "/usr/local/bin:/usr/bin:/bin"
 
 class CommandOptions(TypedDict, total=False):
     cwd: str | os.PathLike[str] | None
+    """The folder in which it runs. The default is the worker's."""
     env: Mapping[str, str | int] | None
+    """Variables to add to its environment."""
     host: str | None
+    """Only workers on the host of this name run it."""
     user: str | None
+    """The user to run it as. The default is the worker's."""
     stdin: str | None
+    """A text for its standard input."""
     success_codes: Sequence[int]
+    """The exit statuses that count as success. The default is 0 alone."""
     show_command: bool
+    """Whether to store and show the whole command. It may have secrets, so by default only the program is shown."""
 
 
 class Command(msgspec.Struct, frozen=True):

@@ -45,59 +45,93 @@ def host_of_its_own(options: Mapping[str, Any]) -> str | None:
 
 
 class ScheduleOptions(CommonOptions, total=False):
+    """The keywords of `app.schedule` and `app.schedules.set`. A job's option that is not given is the job's own."""
+
     cron: str
+    """A cron expression. A command may also have "@reboot"."""
     every: Duration
+    """Instead of `cron`: run this long after the previous run has ended."""
     timezone: str | None
+    """The zone of `cron`, such as "Europe/Zurich". The default is the host's."""
     dst_gap: Literal["skip", "run"]
+    """What to do about a time that daylight saving skips. The default, "run", runs just after the gap."""
     catch_up: Literal["run_once", "run", "skip"]
+    """Which missed occurrences run: the latest ("run_once", the default), several ("run"), or none ("skip")."""
     max_catch_up: int
+    """With `catch_up="run"`, how many of the latest missed occurrences run. The default is 10."""
     grace: Duration | None
+    """With `catch_up="skip"`, which needs it: how late an occurrence may be and still run."""
     overlap: Literal["wait", "allow", "skip"]
+    """If the last run has not ended, the next waits ("wait", the default), starts ("allow") or is dropped ("skip")."""
     jitter: Duration | None
+    """Start each run up to this much later, but before the next occurrence."""
     expires_after: Duration | None
+    """A run expires if it has not started this long after it was due."""
     alert_after: int | None
+    """Report a problem after this many failed runs in a row: by default 2, or 1 if runs are a day or more apart."""
     expect_success_within: Duration | None
+    """Report a problem if no run has succeeded for this long."""
     alert_to: str | Sequence[str] | None
+    """The addresses that get its alerts, in place of the application's."""
 
 
 class CommandScheduleOptions(ScheduleOptions, CommandOptions, total=False):
+    """The keywords of `app.command`."""
+
     mail_output: bool
+    """Whether to send the output of each run that has any to `alert_to`. By default it is not sent."""
     per_host: bool
+    """Whether each host that declares it has a schedule of its own. By default one of them runs each occurrence."""
 
 
+# A new option needs a default, which is left out of the row and the fingerprint. The fields that have none must stay
+# so, and in this order, or released workers would take the same declaration for another.
 class ScheduleDeclaration(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What a schedule's row holds. Durations are in seconds.
-
-    A new option needs a default, which is left out of the row and the fingerprint. The fields that have none must
-    stay so, and in this order, or released workers would take the same declaration for another.
-    """
+    """What a schedule runs and when, as it is stored. Durations are in seconds."""
 
     job: str
+    """The name of its job. That of a command begins with "command:"."""
     arguments: str
+    """The job's arguments, as JSON."""
     options: JobOptions
     cron: str | None
+    """Its cron expression, if it has one."""
     every: float | None
+    """The time from the end of one run to the next, if it has no `cron`."""
     timezone: str
+    """The zone of `cron`."""
     stored_dst_gap: Literal["skip", "run"] = msgspec.field(name="dst_gap")  # Read `dst_gap` instead.
     catch_up: Literal["run_once", "run", "skip"]
+    """Which missed occurrences run."""
     max_catch_up: int
+    """How many of them run with `catch_up="run"`."""
     grace: float | None
+    """How late an occurrence may be with `catch_up="skip"`."""
     overlap: Literal["wait", "allow", "skip"]
+    """What happens if the last run has not ended."""
     expires_after: float | None
+    """How long after it was due a run expires."""
     alert_after: int | None
+    """After how many failed runs in a row it is a problem, if that was given."""
     expect_success_within: float | None
+    """After how long without a success it is a problem."""
     jitter: float | None = None
+    """By how much a run may start later."""
     # Version 0.2 stored "skip" for a Python job that gave no `dst_gap`. So do we, or workers of the two versions would
     # take the same declaration for a conflict. This says that it was not given, and is no part of the fingerprint.
     has_default_dst_gap: bool = False
-    for_host: str | None = None  # With `per_host`, the one host that declares it.
+    for_host: str | None = None
+    """With `per_host`, the one host that declares it."""
     own_options: tuple[str, ...] = ()  # If it was set at run time: those of `options` that are not the job's.
     # These two are only displayed. Nothing is ever run from a row.
     program: str | None = None
+    """The name of a command's program."""
     command: str | None = None
+    """The whole command, with `show_command`."""
 
     @property
     def dst_gap(self) -> Literal["skip", "run"]:
+        """What happens at a time that daylight saving skips."""
         return "run" if self.has_default_dst_gap else self.stored_dst_gap
 
     @property
@@ -114,6 +148,7 @@ class ScheduleDeclaration(msgspec.Struct, frozen=True, kw_only=True, omit_defaul
 
     @property
     def expression(self) -> str:
+        """When it runs, for display: its `cron`, or a text such as "every 5m"."""
         return self.cron or (f"every {brief(self.every)}" if self.every else "?")
 
     @property

@@ -33,7 +33,7 @@ _Change: TypeAlias = Callable[[Connection], bool | Refused]
 
 
 class Schedules(Operations):
-    """`app.schedules`."""
+    """Lists, pauses and runs schedules, and sets them at run time. Only `set` needs the application's code."""
 
     def __init__(self, link: Link, registry: Registry) -> None:
         super().__init__(link.store, link.announce)
@@ -48,7 +48,7 @@ class Schedules(Operations):
         session: Any = None,
         **options: Unpack[ScheduleOptions],
     ) -> None:
-        """Create or change a schedule that no code declares. Like an enqueue, it follows the caller's transaction."""
+        """Creates or changes a schedule that no code declares. Like an enqueue, it follows the caller's transaction."""
         self._change(self._setting(key, job, params, options), session)
 
     async def set_async(
@@ -64,16 +64,17 @@ class Schedules(Operations):
         await self._change_async(self._setting(key, job, params, options), session)
 
     def remove(self, key: str, *, session: Any = None) -> bool:
-        """Delete a schedule that `set` has made, and return whether there was one. Its jobs stay."""
+        """Deletes a schedule that `set` has made, and returns whether there was one. Its jobs stay."""
         return self._change(partial(run_time.remove, key=self._own_key(key)), session)
 
     async def remove_async(self, key: str, *, session: Any = None) -> bool:
+        """Like `remove`, without blocking the event loop."""
         return await self._change_async(partial(run_time.remove, key=self._own_key(key)), session)
 
     def set_time(
         self, key: str, *, cron: str | None = None, every: Duration | None = None, timezone: str | None = None
     ) -> None:
-        """Change when a schedule that `set` has made runs. What is not given stays as it is."""
+        """Changes when a schedule that `set` has made runs. What is not given stays as it is."""
         self._store.write(run_time.set_time, self._key(key), cron, every, timezone, current_actor())
 
     def _setting(
@@ -107,34 +108,35 @@ class Schedules(Operations):
         return destination
 
     def get(self, key: str) -> Schedule:
+        """Returns one schedule. Raises `NotFound` if there is none."""
         return self._store.read(schedule_rows.get, self._key(key))
 
     def list(
         self, *, limit: int | None = None, after: str | None = None, match: str | None = None
     ) -> builtins.list[Schedule]:
-        """By key. `match` is any part of the key."""
+        """Returns the schedules by key. `after` is the last key of the previous page; `match` is any part of a key."""
         return self._store.read(schedule_rows.page, after, checked_limit(limit), match)
 
     def notable(self, *, others: int = 100, match: str | None = None) -> builtins.list[Schedule]:
-        """Every declared schedule. Of those set at run time, some that may need attention, and the first `others`.
+        """Returns the declared schedules, and of those set at run time some that may need attention and `others` more.
 
         Unlike `list`, it takes no longer however many were set.
         """
         return self._store.read(notable.read, others=checked_limit(others), match=match)
 
     def applications(self, keys: Iterable[str]) -> dict[str, str | None]:
-        """By key, the name of the application that declares each of these schedules. None if it has no name."""
+        """Returns, by key, the name of the application that declares each schedule, or None if it has no name."""
         return self._store.read(retirement.owner_names, {self._key(key) for key in keys})
 
     def pause(self, key: str, reason: str | None = None, *, duration: Duration | None = None) -> None:
-        """No further occurrence becomes a job. A job that exists already still runs.
+        """Keeps further occurrences from becoming jobs. A job that exists already still runs.
 
-        With `duration`, the pause ends by itself, and catch-up decides about what passed meanwhile.
+        With `duration`, the pause ends by itself, and `catch_up` decides about what passed meanwhile.
         """
         self._store.write(runs.pause, self._key(key), *pause_terms(reason, duration))
 
     def preview_resume(self, key: str) -> ResumePreview:
-        """What catch-up would enqueue and drop if the schedule went on now."""
+        """Returns what would be enqueued and dropped if the schedule went on now."""
         key = self._key(key)
 
         def read(conn: Connection) -> ResumePreview:
@@ -145,20 +147,20 @@ class Schedules(Operations):
         return self._store.read(read)
 
     def resume(self, key: str, *, skip_missed: bool = False) -> None:
-        """Catch-up decides about what passed meanwhile, unless `skip_missed` drops it all.
+        """Ends the pause. `catch_up` decides about what passed meanwhile, unless `skip_missed` drops it all.
 
         It also brings back a schedule that advanced while the database's clock was ahead.
         """
         self._store.write(runs.resume, self._key(key), current_actor(), skip_missed)
 
     def past_runs(self, key: str, *, limit: int | None = None) -> builtins.list[Run]:
-        """Its runs and missed occurrences of the last 30 days, newest first. They outlive the clean-up of jobs."""
+        """Returns its runs and missed occurrences of the last 30 days, newest first. They outlive their jobs."""
         schedule = self.get(key)
         found = self._store.read(past_runs.latest, schedule.key, checked_limit(limit))
         return past_runs.with_jitter(found, schedule.declaration)
 
     def run(self, key: str, *, occurrence: datetime | None = None) -> Enqueued:
-        """Run now: for a past `occurrence`, or else for one that is overdue, if there is one."""
+        """Enqueues a run now: for a past `occurrence`, or else for one that is overdue, if there is one."""
         if occurrence is not None:
             return self.run_range(key, aware(occurrence, "occurrence"), occurrence)[0]
         receipt = self._store.write(runs.run_now, self._key(key), current_actor())
@@ -166,14 +168,14 @@ class Schedules(Operations):
         return receipt
 
     def run_range(self, key: str, first: datetime, last: datetime) -> tuple[Enqueued, int]:
-        """Run the past occurrences from `first` to `last`, one at a time. Returns the first job, and their number."""
+        """Runs the past occurrences from `first` to `last`, one at a time. Returns the first job, and their number."""
         times = aware(first, "first"), aware(last, "last")
         started = self._store.write(_run_range, self._key(key), *times, current_actor())
         self._announce()
         return started
 
     def forget(self, key: str) -> None:
-        """Delete the row of a schedule that is no longer declared, or was set at run time. Its jobs stay."""
+        """Deletes a schedule that is no longer declared, or was set at run time. Its jobs stay."""
         key = self._key(key)
 
         def delete(conn: Connection) -> None:

@@ -12,11 +12,18 @@ Key = tuple[int, int]  # A job's id and its claim number.
 
 
 class Frame(msgspec.Struct, frozen=True):
+    """One call in a job's stack."""
+
     file: str
+    """The path of its source file."""
     line: int
+    """The number of its line."""
     function: str
+    """The name of its function."""
     source: str
-    is_own: bool  # It is the application's code, and no library's.
+    """The text of that line."""
+    is_own: bool
+    """Whether it is the application's code, and no library's."""
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line} {self.function}"
@@ -25,14 +32,20 @@ class Frame(msgspec.Struct, frozen=True):
 class Sample(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a worker sees of one attempt."""
 
-    frames: list[Frame] = []  # The innermost is last.
-    omitted: int = 0  # So many frames are left out of the middle of a deep stack.
-    processes: list[str] = []  # A command has these instead of frames, such as "pg_dump (pid 411, sleeping)".
-    waits_for: int | str | None = None  # The job whose lock it waits for, or the server's session in words.
-    # The jobs whose end it waits for in `wait`. For a job in a child process they are unknown, and the list is empty.
+    frames: list[Frame] = []
+    """Its calls. The innermost is last."""
+    omitted: int = 0
+    """How many frames are left out of the middle of a deep stack."""
+    processes: list[str] = []
+    """A command has these instead of frames, such as "pg_dump (pid 411, sleeping)"."""
+    waits_for: int | str | None = None
+    """The id of the job whose lock it waits for, or the server's session in words."""
     awaits: list[int] | None = None
-    holds_write_lock: bool = False  # SQLite's write lock, which shuts out every other writer.
-    sessions: list[str] = []  # The ids that the server has given to its connections.
+    """The jobs whose end it waits for in `wait`. In a child process they are unknown, and the list is empty."""
+    holds_write_lock: bool = False
+    """Whether it has SQLite's write lock, which shuts out every other writer."""
+    sessions: list[str] = []
+    """The ids that the server has given to its connections."""
 
     @property
     def own_frame(self) -> Frame | None:
@@ -49,8 +62,12 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Stack(Sample, frozen=True, kw_only=True, omit_defaults=False):
+    """Where a running job's code is. It has places and source lines, and never values."""
+
     seen_at: datetime
-    unchanged_since: datetime  # Every look since then has found the job at this place.
+    """When its worker looked."""
+    unchanged_since: datetime
+    """Every look since then has found the job at this place."""
 
 
 def stack_of(stored: str | bytes, seen_at: datetime, unchanged_since: datetime) -> Stack | None:

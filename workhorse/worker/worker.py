@@ -40,7 +40,11 @@ log = logging.getLogger("workhorse.worker")
 
 
 class Worker:
-    """Runs jobs. Get one from `app.worker()`; each runs once."""
+    """Runs jobs in this process. Get one from `app.worker()`; each runs once.
+
+    `with app.worker():` works in the background for as long as the block lasts. With `async with`, the async jobs run
+    on the caller's loop.
+    """
 
     def __init__(
         self, context: Context, *, slot: str | None = None, rewrite_declarations: bool = True, alerter: Alerter
@@ -75,7 +79,7 @@ class Worker:
 
     @property
     def id(self) -> int:
-        """The id of its row. Ask only once it has booted."""
+        """Its number in `app.workers`. Ask only once it has started."""
         return self._heartbeat.me.id
 
     def use_crash_record(self, record: CrashRecord) -> None:
@@ -88,20 +92,23 @@ class Worker:
         return self._heartbeat.descriptor
 
     def start(self) -> Self:
-        """Work in the background. The application's signals are left alone."""
+        """Works in the background, and returns once the worker is ready. The application's signals are left alone."""
         self._launch(until_idle=False)
         self._wait_for_boot()
         return self
 
     def run(self, *, until_idle: bool = False) -> bool:
-        """Work until TERM, INT or USR1, then finish the running jobs. False after a fault or `shutdown_timeout`."""
+        """Works until TERM, INT or USR1, or with `until_idle` until nothing is due, and finishes the running jobs.
+
+        Returns False after a fault, or if `shutdown_timeout` has passed.
+        """
         with stopped_by_signals(self.request_stop):
             self._launch(until_idle)
             self._wait_for_boot()
             return self.wait()
 
     def drain(self) -> None:
-        """Run what is due, and what that makes due, then return. Raises if the worker itself crashed."""
+        """Runs what is due, and what that makes due, then returns. Raises if the worker itself crashed."""
         self._launch(until_idle=True)
         self._wait_until_drained()
 
@@ -120,7 +127,7 @@ class Worker:
             raise WorkhorseError(f"the worker crashed: {self._crash!r}") from self._crash
 
     def shutdown(self) -> bool:
-        """Stop claiming and wait for the running jobs. False after a fault or `shutdown_timeout`."""
+        """Takes no more jobs, and waits for the running ones. Returns False after a fault or `shutdown_timeout`."""
         if not self._used.locked():
             return True
         self.request_stop()
@@ -129,7 +136,7 @@ class Worker:
         return False if is_inside or self._context.loop.runs_here else self.wait()
 
     def request_stop(self, *, patient: bool = False) -> None:
-        """Stop claiming, and return at once. With `patient`, `shutdown_timeout` does not apply."""
+        """Takes no more jobs, and returns at once. With `patient`, `shutdown_timeout` does not apply."""
         if not patient and self._give_up_at is None and self.settings.shutdown_timeout is not None:
             self._give_up_at = time.monotonic() + self.settings.shutdown_timeout
         self.stopping.set()
@@ -138,7 +145,10 @@ class Worker:
             self._poller.wake()
 
     def wait(self) -> bool:
-        """Until the worker has ended. A thread that outlasts the timeout ends only with the process."""
+        """Waits until the worker has ended. Returns False after a fault or `shutdown_timeout`.
+
+        A job's thread that outlasts the timeout ends only with the process.
+        """
         while not self._ended.wait(0.25):
             if self._is_overdue:
                 jobs = self.running_jobs

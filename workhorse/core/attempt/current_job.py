@@ -29,10 +29,13 @@ def current_job() -> "CurrentJob":
 
 @dataclass(frozen=True, slots=True, repr=False)
 class CurrentJob:
+    """The running job, as its own code and the `around_job` hooks see it."""
+
     _attempt: Attempt
 
     @property
     def id(self) -> int:
+        """The job's number. It is the same in every attempt."""
         return self._attempt.claim.id
 
     @property
@@ -42,15 +45,17 @@ class CurrentJob:
 
     @property
     def name(self) -> str:
+        """The job's name."""
         return self._attempt.claim.name
 
     @property
     def queue(self) -> str | None:
+        """Its queue, or None."""
         return self._attempt.claim.queue
 
     @property
     def attempt(self) -> int:
-        """It is 1 for the first try, and again after a reset."""
+        """The number of this attempt. It is 1 for the first, and again after a reset."""
         return self._attempt.claim.attempt
 
     @property
@@ -84,7 +89,7 @@ class CurrentJob:
 
     @property
     def session(self) -> "Session":
-        """Its writes commit together with the job's success, unless the job has `transaction=False`."""
+        """A SQLAlchemy session. Its writes commit with the job's success, unless it has `transaction=False`."""
         return self._attempt.session
 
     @property
