@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import textwrap
@@ -19,6 +20,9 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy import MetaData
 
 from tests.support.django_project import DJANGO_6, DjangoProject
+from tests.support.project import BIN
+from tests.support.terminal import Terminal
+from tests.support.waiting import wait_until
 from workhorse import InvalidInput
 from workhorse.cli.root import cli
 from workhorse.config import Config
@@ -27,6 +31,7 @@ from workhorse_tui import launch
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), ROOT / "examples/invoices/README.md"]
 DJANGO_PAGE = ROOT / "docs/guides/django.md"
+TUTORIAL = ROOT / "docs/tutorial.md"
 COMMANDS = typer.main.get_command(cli)
 
 # Imports take most of an example's time, so each one runs in a fork of a process that has made them.
@@ -76,7 +81,7 @@ def examples(language, wanted=lambda block: True):
         pytest.param(block, id=f"{name_of(page)}-{number}")
         for page in PAGES
         for number, block in enumerate(blocks(page, language), 1)
-        if wanted(block) and (page, language) != (DJANGO_PAGE, "python")
+        if wanted(block) and (page, language) not in [(DJANGO_PAGE, "python"), (TUTORIAL, "python")]
     ]
 
 
@@ -157,6 +162,49 @@ def test_the_django_examples_make_a_project_whose_tests_pass(require, tmp_path):
             name = re.match(r"# (\S+\.py)\n", code.replace("python manage.py shell", "shell.py"))[1]
             site.write(name, f"{site.read(name)}\n{code}")
         assert "Ran 2 tests" in site.manage("test")
+
+
+def test_the_tutorial_leads_to_a_stuck_job_and_out_again(project):
+    first_job, checkout, shipping, orders = blocks(TUTORIAL, "python")
+    [settings], [fix] = blocks(TUTORIAL, "toml"), blocks(TUTORIAL, "diff")
+    project.write("workhorse.toml", settings)
+
+    def run(script):
+        assert project.start(project.write("script.py", script), program="python").wait(60) == 0
+
+    def work_until(line):
+        worker = project.start("run")
+        wait_until(lambda: line in worker.output(), what=line)
+        return worker
+
+    def stop(worker):
+        worker.send_signal(signal.SIGINT)
+        assert worker.wait(30) == 0
+
+    project.write("shop.py", first_job)
+    run(checkout)
+    stop(work_until("sent the receipt for order 1"))
+
+    project.write("shop.py", first_job + shipping.replace('"10s"', '"1s"'))  # The test is less patient.
+    run(orders)
+    worker = work_until("sent the receipt for order 15")
+    with Terminal(BIN / "workhorse-tui", cwd=project.folder) as console:
+        console.wait_for("STUCK", "customer-ada has not moved", "book_courier: time.sleep(3600)")
+        console.send("x")
+        console.wait_for("Cancel job #3?")
+        console.send("y")
+        wait_until(lambda: "sent the receipt for order 14" in worker.output())
+        console.wait_for("Nothing is wrong.")
+        stop(worker)
+
+        before, after = (re.sub(rf"^(\{drop}.*\n|.)", "", fix, flags=re.M) for drop in "+-")
+        project.write("shop.py", (first_job + shipping).replace(before, after))
+        console.send("2")
+        console.wait_for("3  cancelled")
+        console.send("r")
+        console.wait_for("Retry job #3?")
+        console.send("y")
+        stop(work_until("sent the receipt for order 13"))
 
 
 @pytest.mark.parametrize(
