@@ -35,7 +35,10 @@ PROJECT = "workhorse.django.project"
 
 
 class DjangoJobOptions(DefinitionOptions, total=False):
+    """The keywords of `@app.job` in a Django project."""
+
     atomic: bool
+    """Whether the job's ORM writes commit together with its success. The default is that of the backend's OPTIONS."""
 
 
 class DjangoWorkhorse(Workhorse):
@@ -245,3 +248,7 @@ def _known(job: Any) -> Any:
 
 
 app = DjangoWorkhorse()
+"""The project's `Workhorse`. It finds its database in the settings, and its enqueues follow `atomic()`.
+
+Its `@app.job` names a job by its dotted path, and takes `DjangoJobOptions`.
+"""

@@ -29,11 +29,14 @@ from workhorse.results import endings
 
 
 class Move(msgspec.Struct, frozen=True, kw_only=True):
-    """Where jobs are moved to. What is None stays as it is, and the queue "-" is none."""
+    """Where jobs are moved to, for `app.jobs.preview`. What is None stays as it is."""
 
     queue: str | None = None
+    """Their new queue, or "-" for none."""
     priority: int | None = None
+    """Their new priority."""
     name: str | None = None
+    """Their new name."""
 
     def __post_init__(self) -> None:
         if (self.queue, self.priority, self.name) == (None, None, None):
