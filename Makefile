@@ -14,6 +14,7 @@ PACKAGE_postgres := postgresql
 
 .PHONY: demo test test-newest test-oracle test-versions test-wagtail lint calm chaos silence screenshots
 .PHONY: peers bench bench-ordinary bench-scale bench-features bench-limits bench-django soak
+.PHONY: test-celery-apps bench-celery
 
 demo: $(VENV)/installed
 	$(BIN)/workhorse-tui --demo
@@ -34,6 +35,14 @@ test-wagtail: $(VENV)/installed .venv-wagtail-5/installed .venv-wagtail-6/instal
 .venv-wagtail-%/installed: pyproject.toml
 	$(or $(NEWER_PYTHON),$(error Django 6 needs Python 3.12 or newer: name one with NEWER_PYTHON=)) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --editable '.[postgres]' 'Django==$*.*' wagtail
+	touch $@
+
+test-celery-apps: .venv-celery-apps/installed
+	.venv-celery-apps/bin/python -m tests.celery.real_applications $(ARGS)
+
+.venv-celery-apps/installed: pyproject.toml tests/celery/real-applications.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable '.[celery]' --requirement tests/celery/real-applications.txt
 	touch $@
 
 # It needs Debian's postgresql-15-orafce.
@@ -83,6 +92,9 @@ bench-features: $(VENV)/installed
 
 bench-limits: $(VENV)/installed
 	$(BIN)/python -m benchmarks.limits $(ARGS)
+
+bench-celery: $(VENV)/installed
+	$(BIN)/python -m benchmarks.celery_tasks $(ARGS)
 
 bench-django: $(VENV)/installed .venv-django/installed
 	.venv-django/bin/python -m pip install --quiet --requirement benchmarks/django-requirements.txt
