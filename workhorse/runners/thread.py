@@ -2,12 +2,19 @@
 
 A thread ends when its job has failed, or has left a connection open. Its local variables, such as a
 `scoped_session`, may hold half of that job's work.
+
+Very quick jobs run one after another in one thread. In several, each log line would hand the GIL to another thread,
+which takes longer than such a job does. A second thread watches meanwhile, and calls all the others as soon as the
+jobs turn out to be slow.
 """
 
+import contextlib
+import enum
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from queue import SimpleQueue
 
@@ -18,11 +25,22 @@ from workhorse.model.settings import MAX_THREADS
 
 log = logging.getLogger("workhorse.worker")
 
-_TRY_AGAIN_IN = 0.05  # Seconds
+# Seconds
+_TRY_AGAIN_IN = 0.05
+_QUICK_JOB = 0.000_3
+_WATCH_EVERY = 0.001
+_SLOW_FOR = 0.1  # Once jobs were slow, those that come in this time each get a thread at once.
+
+
+class _Call(enum.Enum):
+    """What an idle thread is asked to do. Each waiting attempt has a call to run of its own, or is being watched."""
+
+    RUN = enum.auto()
+    WATCH = enum.auto()
 
 
 class ThreadRunner:
-    """Only the poller's thread calls its methods. `perform` gives an attempt its outcome."""
+    """Only the poller's thread calls its public methods. `perform` gives an attempt its outcome."""
 
     def __init__(
         self,
@@ -33,7 +51,10 @@ class ThreadRunner:
     ) -> None:
         self._crash_record = crash_record
         self._perform, self._finished, self._collector = perform, finished, collector
-        self._inbox: SimpleQueue[Attempt | None] = SimpleQueue()
+        self._waiting: deque[Attempt] = deque()
+        self._calls: SimpleQueue[_Call | None] = SimpleQueue()
+        self._begun = 0  # How many attempts the threads have taken.
+        self._slow_until = 0.0
         self._spent: SimpleQueue[None] = SimpleQueue()  # It has an entry for each thread that ended with its job.
         self._threads = 0
         self._has_warned = False
@@ -41,10 +62,13 @@ class ThreadRunner:
 
     def start(self, attempts: Sequence[Attempt], busy: int) -> None:
         """Queues the attempts, and adds threads while any waits. `busy` counts all that need a thread, these too."""
-        put = self._inbox.put
-        for attempt in attempts:
-            put(attempt)
-        while self._living_threads() < min(busy, MAX_THREADS) and not self._inbox.empty():
+        self._waiting.extend(attempts)
+        if len(attempts) > 1 and time.monotonic() > self._slow_until:
+            self._calls.put(_Call.RUN)
+            self._calls.put(_Call.WATCH)
+        else:
+            self._call_to_run(len(attempts))
+        while self._living_threads() < min(busy, MAX_THREADS) and self._waiting:
             try:
                 self._add_thread()
             except RuntimeError as error:  # Waiting here keeps the worker from claiming still more.
@@ -56,8 +80,12 @@ class ThreadRunner:
     def keep_only(self, busy: int) -> None:
         """Ends the threads that have no job."""
         for _ in range(self._living_threads() - busy):
-            self._inbox.put(None)
+            self._calls.put(None)
             self._threads -= 1
+
+    def _call_to_run(self, count: int) -> None:
+        for _ in range(count):
+            self._calls.put(_Call.RUN)
 
     def _living_threads(self) -> int:
         while not self._spent.empty():
@@ -73,7 +101,7 @@ class ThreadRunner:
         """Performs attempts until one leaves garbage. The collector hands that one in, once it has freed that."""
         thread, age = threading.current_thread(), leftovers.garbage_age()
         with self._crash_record.row() as row:
-            for attempt in iter(self._inbox.get, None):
+            for attempt in self._attempts():
                 row[0] = attempt.claim.id
                 # It gets a context of its own, so that nothing one job sets reaches the next.
                 attempt.context.variables.copy().run(self._perform, attempt)
@@ -83,3 +111,23 @@ class ThreadRunner:
                 self._finished(attempt)
                 del attempt  # An idle thread must not keep its last job's arguments alive.
         self._collector.collect(thread, leftovers.EVER)
+
+    def _attempts(self) -> Iterator[Attempt]:
+        """Yields the attempts that this thread is to perform, until it is told to end."""
+        for call in iter(self._calls.get, None):
+            if call is _Call.RUN or self._are_slow():
+                with contextlib.suppress(IndexError):  # No attempt is left.
+                    while True:
+                        self._begun += 1
+                        yield self._waiting.popleft()
+
+    def _are_slow(self) -> bool:
+        """Watches the waiting attempts until all have begun, or calls a thread for each if they begin too slowly."""
+        while self._waiting:
+            begun, since = self._begun, time.monotonic()
+            time.sleep(_WATCH_EVERY)
+            if self._waiting and time.monotonic() - since > (self._begun - begun) * _QUICK_JOB:
+                self._slow_until = time.monotonic() + _SLOW_FOR
+                self._call_to_run(len(self._waiting))
+                return True
+        return False
