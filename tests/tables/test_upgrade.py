@@ -429,7 +429,7 @@ def test_hosts_behind_a_pooler_upgrade_one_at_a_time(url, engine, new, require, 
         hosts = [Workhorse(pooler.url(engine.url.database)) for _ in range(3)]
         assert sum(pool.map(Workhorse.migrate, hosts)) == 1
         schema.by_deadline.drop(engine)
-        run_script(engine, f"ALTER TABLE workhorse_schedules DROP COLUMN {schema.schedules.c[-1].name}")
+        run_script(engine, f"ALTER TABLE workhorse_schedules DROP COLUMN {schema.schedules.c.keys()[-1]}")
         assert sum(pool.map(Workhorse.migrate, hosts)) == 1
         [host.close() for host in hosts]
     assert_equals_fresh(engine, new)

@@ -161,7 +161,7 @@ def _end_others(conn: Connection, outcomes: Sequence[Outcome], retry_delay: floa
 
 def _end(conn: Connection, outcomes: Sequence[Outcome], verdicts: Verdicts, retry_delay: float) -> None:
     """Gives the jobs the phases of their verdicts. Those that end alike share a statement."""
-    alike: dict[tuple[Any, ...], dict[int, dict[str, Any]]] = defaultdict(dict)
+    alike: dict[tuple[int, Any], dict[int, dict[str, Any]]] = defaultdict(dict)
     for outcome in outcomes:
         claim, failure, verdict = outcome.claim, outcome.failure, verdicts[outcome.claim.key]
         own: dict[str, Any] = {"kind": failure and failure.type, "message": failure and failure.message}
@@ -172,10 +172,10 @@ def _end(conn: Connection, outcomes: Sequence[Outcome], verdicts: Verdicts, retr
             is_usual = verdict == RETRYING and outcome.pause is None
             own["pause"] = round((back_off(claim.attempt, retry_delay) if is_usual else outcome.pause or 0) * SECOND)
             transition = transitions.retry if verdict == RETRYING and outcome.counts else transitions.snooze
-            alike[claim.number, transition][claim.id] = own
+            alike[claim.number, (transition,)][claim.id] = own
         else:
-            alike[claim.number, transitions.end, verdict][claim.id] = own
-    for (fence, *statement), values in alike.items():
+            alike[claim.number, (transitions.end, verdict)][claim.id] = own
+    for (fence, statement), values in alike.items():
         for ids in batches(list(values), _ENDS_PER_STATEMENT):
             parameters = transitions.parameters_for_each({id: values[id] for id in ids})
             conn.run((*statement, len(ids)), fence=fence, **parameters)
