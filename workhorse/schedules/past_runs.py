@@ -31,7 +31,8 @@ _MOST_DROPPED = 5_000
 # What `_record` takes, in its order. `JOB_COLUMNS` are the same of a job's row.
 _ENTRY = ("schedule", "occurrence", "outcome", "job_id", "started_at", "finished_at", "reason")
 _COLUMNS = (*(row[name] for name in _ENTRY), row.duration, row.amount, row.last_occurrence)
-_IS_A_FAULT = (row.outcome == MISSED, row.reason.in_([OUTAGE, NOT_FIRED]))
+_FAULTS = (OUTAGE, NOT_FIRED)
+_IS_A_FAULT = (row.outcome == MISSED, row.reason.in_(_FAULTS))
 JOB_COLUMNS = (job.schedule, job.occurrence, job.phase, job.id, job.started_at, job.finished_at, job.error)
 
 
@@ -148,7 +149,7 @@ def dropped(conn: Connection, within: float) -> list[Dropped]:
     now = rows.now(conn)
     is_recent = row.noted_at.between(now - round(within * SECOND), now)  # Later ones stem from a clock that was ahead.
     columns = (row.schedule, row.reason, row.amount, row.occurrence, row.last_occurrence, row.noted_at)
-    newest = conn.sql.using(select(*columns).where(is_recent, *_IS_A_FAULT), by_outcome).order_by(row.noted_at.desc())
+    newest = _newest(conn, select(*columns).where(is_recent, row.reason.in_(_FAULTS)), MISSED)
     entry = newest.limit(_MOST_DROPPED).subquery().c
     times = (func.min(entry.occurrence), func.max(entry.last_occurrence), func.max(entry.noted_at))
     query = select(entry.schedule, entry.reason, func.sum(entry.amount), *times).group_by(entry.schedule, entry.reason)
@@ -158,8 +159,13 @@ def dropped(conn: Connection, within: float) -> list[Dropped]:
 
 def lately_expired(conn: Connection, most: int) -> list[str]:
     """Returns the schedules of the latest runs that have expired."""
-    query = select(row.schedule).where(row.outcome == EXPIRED).order_by(row.noted_at.desc()).limit(most)
-    return list(conn.execute(conn.sql.using(query, by_outcome)).scalars())
+    return list(conn.execute(_newest(conn, select(row.schedule), EXPIRED).limit(most)).scalars())
+
+
+def _newest(conn: Connection, query: Select[*tuple[Any, ...]], outcome: str) -> Select[*tuple[Any, ...]]:
+    # No entry has the second outcome. With only one, PostgreSQL would go back through all entries by their time.
+    query = query.where(row.outcome.in_([outcome, "never"])).order_by(row.outcome.desc(), row.noted_at.desc())
+    return conn.sql.using(query, by_outcome)
 
 
 def missed_since_last_run(conn: Connection, keys: Sequence[str]) -> set[str]:
