@@ -30,7 +30,10 @@ def amend(conn: Connection, id: int, detail: str) -> None:
 
 
 def has(conn: Connection, id: int, actor: str) -> bool:
-    """The actor is compared too, since SQLite may give the id of an entry that was rolled back to another."""
+    """Whether this entry was committed.
+
+    The actor is compared too, since SQLite may give the id of an entry that was rolled back to another.
+    """
     return conn.scalar(select(actions.c.id).where(actions.c.id == id, actions.c.actor == actor)) is not None
 
 

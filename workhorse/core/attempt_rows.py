@@ -1,6 +1,7 @@
 """The attempts table: errors, logs, progress and cancel requests.
 
-Whoever makes a row here has locked its job first. So no write races with a reset, or outlives the job's deletion.
+Whoever inserts a row here must lock the job's row first. Otherwise the insert could race with a reset of the job, or
+leave a row behind for a job that has just been deleted.
 """
 
 from collections.abc import Collection, Iterable
@@ -64,7 +65,10 @@ def write_notes(conn: Connection, notes: dict[Claim, Notes]) -> None:
 
 
 def add_last_notes(conn: Connection, claim: Claim, notes: Notes) -> None:
-    """Adds the notes to a success that is on record. It makes no row, so the job need not be locked."""
+    """Adds an attempt's log and progress to the row that already records its success.
+
+    This only updates, so it cannot leave a row behind for a deleted job, and the job need not be locked.
+    """
     values = {f"new_{name}": value for name, value in msgspec.structs.asdict(notes).items()}
     conn.run((_update, ("outcome", *_NOTES)), of_job=claim.id, of_claim=claim.number, new_outcome=SUCCEEDED, **values)
 
@@ -86,9 +90,11 @@ def _parameters(columns: tuple[str, ...]) -> list[str]:
 
 
 def write_endings(conn: Connection, outcomes: Iterable[Outcome]) -> None:
-    """Writes how attempts ended, many in one statement. Their jobs' rows must still say who ran them, and when.
+    """Writes how attempts ended, many in one statement.
 
-    An outcome without notes, as that of a lost worker's job, leaves the notes that are stored. A snooze leaves nothing.
+    The owner and the start time are copied from each job's row, so call this before anything clears them there. An
+    outcome without notes, as that of a lost worker's job, keeps the notes that are stored. A snooze does not count as
+    an attempt, so its row is deleted.
     """
     for (state, columns), alike in groupby(sorted(outcomes, key=_state_and_columns), _state_and_columns):
         if state == SNOOZED:

@@ -25,17 +25,20 @@ class Room(msgspec.Struct, frozen=True):
     """What a worker has slots for."""
 
     count: int
-    kept: frozenset[str] = frozenset()  # One more job for each of these names, which have slots of their own.
+    # Commands that have a free slot reserved for them. One job of each may be claimed on top of `count`.
+    kept: frozenset[str] = frozenset()
     only: frozenset[str] | None = None  # If it is given, only jobs of these names may be claimed.
 
 
 class Variant(NamedTuple):
     """All that the text of a claim's statement depends on. Each variant is built once, and then reused."""
 
-    source: str  # It takes the jobs with given "ids", or the next of the lane of a "name" or of a "queue".
+    source: str  # How the jobs are chosen: by their "ids", or as the next ones of a job "name" or of a "queue".
     lane_lists: int  # How many lists it takes to name the lanes that the worker can run; see `survey.in_own_lanes`.
     has_commands: bool
-    yields_to_upkeep: bool  # It takes nothing if a more urgent job may wait to become ready, or a name may be paused.
+    # Whether the claim takes nothing while a poll has work to do that could change the choice: a more urgent nudge, a
+    # job that has become due, or new settings, which may pause a job name.
+    yields_to_upkeep: bool
     yields_to_ready: bool  # It takes nothing while a more urgent job is ready.
 
 
@@ -75,7 +78,8 @@ class Claimer:
             (self._names if only is None else only) - self._paused, self._served, self._fits
         )
         self.turns = Turns()
-        self.may_have_missed = True  # Whether ready jobs may remain for it once its turns have run out.
+        # Whether there may be ready jobs that `turns` does not list. If so, it polls when `turns` runs empty.
+        self.may_have_missed = True
         self._most_urgent_of_others = LAST_PRIORITY  # The priority of the first ready job that it cannot run.
         self._commands: dict[str, int] = {}  # The id of each command's first ready job, by name.
         # `_firsts` are the jobs at which the last survey stopped looking. Once a claim has tried all its turns, they
@@ -123,7 +127,7 @@ class Claimer:
         return claims
 
     def claim_kept(self, conn: Connection, names: Collection[str]) -> list[Claim]:
-        """Takes one job for each of these commands, whatever else waits."""
+        """Takes one job for each of these commands. They have slots of their own, so they need not wait for a turn."""
         ids = [self._commands.pop(name) for name in self._commands.keys() & names][:BATCH]
         return self._take(conn, *self.request(Turn(0, None, ids), len(ids), guarded=False)) if ids else []
 
@@ -200,7 +204,8 @@ def _candidates(sql: Dialect, variant: Variant) -> Select[Any]:
         return rows.where(sql.among(job.id, "chosen"), still_in(READY)).correlate(None)
     column, index = (job.queue, by_queue) if variant.source == "queue" else (job.lane, by_lane)
     rows = sql.using(rows, index).where(indexed_phase(READY), column == bindparam("wanted"))
-    # Going on from the last claim steps over the dead index entries that claimed jobs leave at the front.
+    # Claimed jobs leave dead entries at the front of the index until the server cleans up. Starting after the id of the
+    # last claim avoids reading through them each time.
     level = number("level")
     rows = rows.where(sql.beyond((job.priority, job.id), (level, number("after_id"))), job.priority <= level)
     own = [survey.in_own_lanes(sql, variant.lane_lists)] if variant.source == "queue" else []

@@ -30,7 +30,8 @@ from workhorse.tables.schema import RUN_OPEN, const, jobs
 # These keep one statement well under MySQL's packet limit, even with every character escaped twice.
 _CHARACTERS_PER_INSERT = 400_000
 _ROWS_PER_INSERT = 5_000
-# Jobs that differ take a round trip each, so a server gets a few groups of them side by side.
+# Threads that enqueue at the same time share a commit. Within one group, each different name or set of options needs
+# its own INSERT and round trip. So on a server, jobs are spread over this many groups, which commit in parallel.
 _GROUPS_AT_ONCE = 4
 
 
@@ -74,7 +75,10 @@ def _insert_with_nudge(sql: Dialect, given: tuple[str, ...]) -> Any:
 
 
 def _insert_many(sql: Dialect, given: tuple[str, ...], width: int) -> Any:
-    """Each listed text is a job's arguments, behind its public id of `width` characters."""
+    """One INSERT for many jobs, which are sent as a single list of texts.
+
+    Each text holds one job's arguments. If the jobs have public ids, its first `width` characters are the id.
+    """
     listed: ColumnElement[str] = literal_column("value")
     row = {**_columns(sql, given), "arguments": listed}
     if width:
@@ -87,7 +91,8 @@ def _insert_many(sql: Dialect, given: tuple[str, ...], width: int) -> Any:
 class NewJob:
     """A job's name and options, ready to be inserted with any arguments.
 
-    With `public_ids`, it is for so many jobs. These ids must all have the same length.
+    `public_ids` has one id for each job that will be inserted. They must all have the same length, since `_insert_many`
+    cuts them off the arguments by position.
     """
 
     def __init__(self, name: str, options: JobOptions, public_ids: Sequence[str] = ()) -> None:
@@ -109,7 +114,10 @@ class NewJob:
         return not options.delay and (options.perform_at is None or options.perform_at <= time.time() * SECOND)
 
     def with_public_ids(self, count: int) -> "NewJob":
-        """Returns it for so many jobs. They keep their public ids however often a rollback has them inserted again."""
+        """Returns a copy with new public ids for `count` jobs, or itself if it needs none.
+
+        The ids are chosen before the insert, so that they stay the same if a rollback makes us insert the jobs again.
+        """
         if self.public_ids or not self.options.is_public:
             return self
         return NewJob(self.name, self.options, [new_public_id() for _ in range(count)])
@@ -237,7 +245,8 @@ class NewJob:
                 return found._replace(twin=None, time_left=None)
             if found.time_left is None:
                 return found
-            # The UPDATE has the last word, since this very transaction may have moved the deadline already.
+            # The deadline that we read may be out of date, since our own transaction may have moved it already. So the
+            # UPDATE's result decides whether the twin is still in time.
             extend = partial(deadlines.extend, twin=found.twin.id, fresh=self.options)
             lasts = through.write(extend) if through and may_be_too_old else extend(conn)
             return found._replace(time_left=None if lasts else 0)
@@ -321,10 +330,12 @@ def commit(database: Database, new: NewJob, argument_list: Sequence[str]) -> lis
 
 def _commit_group(database: Database, calls: list[tuple[NewJob, str]]) -> list[Enqueued]:
     new, arguments = calls[0]
-    if len(calls) == 1 and new.options.queue is None:  # One INSERT needs no BEGIN and COMMIT.
+    if len(calls) == 1 and new.options.queue is None:
+        # A single statement is atomic by itself, which saves the round trips of BEGIN and COMMIT.
         return [new.receipt(database.write(new.insert_plain, arguments, atomic=False))]
     has_one_statement = database.sql.combines_updates and database.url.get_driver_name() in database.sql.direct_drivers
-    if len(calls) == 1 and has_one_statement and not new.options.delay:  # Nor does one that takes its nudge along.
+    if len(calls) == 1 and has_one_statement and not new.options.delay:
+        # The job and its queue's nudge fit in one statement here, so this needs no BEGIN and COMMIT either.
         return [database.write(new.insert_with_nudge, arguments, atomic=False)]
     return database.write(_insert_group, calls)
 

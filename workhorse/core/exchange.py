@@ -65,7 +65,7 @@ class _Round:
     outlook: Outlook | None  # Only a poll has one.
     reply: Reply
     upkeep: Upkeep
-    postponed: set[str]  # These queues only get a nudge now, and the next poll settles them.
+    postponed: set[str]  # Queues that get only a nudge now. The next poll settles them, once for many ended jobs.
     is_guarded: bool
     settled: Settled | None = None
 
@@ -84,11 +84,13 @@ class Exchange:
         self.lookout, self.closer = Lookout(self._settler, self._successors), Closer(database)
         self._plain: list[Step] = [self._record, self._postpone, self._settle, self._claim]
         self._with_upkeep: list[Step] = [self._record, self._run_timers, self._settle, self._survey, self._claim]
-        self._owed: set[str] = set()  # Queues that its own work has changed, and that its next poll settles.
+        # Queues that this worker has changed and not settled yet. Its next poll does that.
+        self._owed: set[str] = set()
         self._is_unconfirmed = False  # Whether a transaction has begun that is not known to have committed.
         # The jobs that such a transaction has expired. If it did commit, they must still be reported.
         self._perhaps_expired: list[int] = []
-        self._in_order_at = time.monotonic()  # When it last claimed with no flood going on.
+        # When a claim last found no flood of due jobs. `_KEEP_ORDER_FOR` counts from here.
+        self._in_order_at = time.monotonic()
 
     def run(self, outcomes: Sequence[Outcome], room: Room, *, is_poll: bool = False) -> Reply:
         """Writes the outcomes, and claims as many jobs as there is room for."""
@@ -170,7 +172,10 @@ class Exchange:
         return queues if is_routine and self._can_all_wait(queues, count) else set()
 
     def _can_all_wait(self, queues: Collection[str], count: int) -> bool:
-        """Whether these queues would not get a turn just now anyway, or still have ready jobs for it."""
+        """Whether putting off the settling of these queues leaves none of the next `count` slots unused.
+
+        That is so if enough other lanes are in line to fill the slots, or if each queue still has that many ready jobs.
+        """
         turns = self._claimer.turns
         return not queues or turns.has_lanes(count + 1) or all(turns.has_jobs_of(queue, count) for queue in queues)
 
@@ -210,14 +215,18 @@ class Exchange:
         unsettled = deferred | settled.busy
         done = [id for id, queue in noted.items() if queue not in unsettled]
         nudges.remove(conn, done)
-        if len(noted) == _NUDGES_PER_EXCHANGE:  # Nudges that cannot be served now must not hide those behind them.
+        if len(noted) == _NUDGES_PER_EXCHANGE:
+            # We read a full page of nudges, so more may follow. Those of queues that an application keeps locked would
+            # fill the first page at every poll, so they go to the back.
             nudges.send_to_the_back(conn, {id: queue for id, queue in noted.items() if queue in settled.kept_waiting})
-        # What we changed needs a nudge of its own, since whoever is settling the queue may remove the one we saw.
+        # A queue that we changed and could not settle gets a new nudge, even if it has one. The worker that is settling
+        # it cannot see our change yet, and may delete the old nudge.
         nudges.add(conn, unsettled & upkeep.changed)
         self._claimer.offer(settled.ready)
         upkeep.made_ready |= settled.made_ready
         upkeep.is_contended |= bool(unsettled)
-        upkeep.has_more |= bool(upkeep.awake - unsettled)  # Only another poll can read when a rate's timer is next.
+        # Settling a queue with a rate moves its timer, and only another poll reads the new time.
+        upkeep.has_more |= bool(upkeep.awake - unsettled)
         upkeep.has_more |= len(noted) == _NUDGES_PER_EXCHANGE and bool(done)
 
     def _survey(self, conn: Connection, round: _Round) -> None:
@@ -268,7 +277,9 @@ class Exchange:
         if rows[0][0] < len(ended) + len(values.get("committed", ())):
             reply.verdicts = finish.verify(conn, ended)
             for one in noted:
-                if one.committed and one.notes:  # If the job was reset since, that has made the attempt's row.
+                if one.committed and one.notes:
+                    # The job may have been reset since its own commit, so that the statement above missed it. The reset
+                    # has then made the attempt's row, and the notes go there.
                     attempt_rows.add_last_notes(conn, one.claim, one.notes)
         claimer.took(conn, turn, count, reply.claims)
         if reply.claims or not round.is_guarded:
@@ -313,7 +324,9 @@ class Exchange:
             return 0
         fell_short_under_guard = round.is_guarded and round.has_spare_slots
         if fell_short_under_guard and (not reply.claims or claimer.turns) and not reply.may_have_more:
-            return 0  # The guard may have stopped the claim, and only a poll can tell.
+            # A guarded claim got fewer jobs than it asked for. Either none are left, or something more urgent has come
+            # and made it yield. Only a poll can tell which.
+            return 0
         if round.upkeep.is_contended:
             return self._clock.retry_in
         if self._owed or (claimer.is_woken and (round.room.count or round.room.kept)):
@@ -323,7 +336,9 @@ class Exchange:
     def _own_timers_in(self, round: _Round) -> float:
         """The seconds until the timers that this worker has set itself, and which no outlook has shown yet."""
         closing_in = self.closer.due_in
-        if closing_in < math.inf and not round.has_spare_slots:  # A busy worker makes no extra poll for that.
+        if closing_in < math.inf and not round.has_spare_slots:
+            # With no free slot it could not start a batch's `then` anyway, so closing batches waits for the next
+            # regular poll.
             closing_in = max(closing_in, self._poll_due_in())
         return min(closing_in, round.settled.again_in) if round.settled else closing_in
 

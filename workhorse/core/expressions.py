@@ -13,7 +13,10 @@ job = jobs.c
 
 
 class as_stored(FunctionElement[Any]):
-    """A text column, undecoded on SQLite. There any bytes can be stored, and one bad row would fail the query."""
+    """A text column that SQLite returns as bytes.
+
+    SQLite lets a text column hold invalid UTF-8. The driver would then fail the whole query for one damaged row.
+    """
 
     type = LongText
     inherit_cache = True
@@ -38,9 +41,10 @@ def most(name: str = "most") -> Any:
 
 
 def is_shared() -> ColumnElement[int]:
-    """1 for a job that an enqueue of its key may change while it waits, and else 0.
+    """1 for a shared job, which an enqueue with the same key may change while it waits, and else 0.
 
-    That enqueue's transaction may be an application's, and last. So a worker steps over such a row if it is locked.
+    That enqueue may run in an application's transaction, which can keep the row locked for a long time. So workers skip
+    such a row while it is locked, and do not let other jobs wait for it.
     """
     may_be_extended = job.unique_key.is_not(None) & job.deadline.is_not(None)
     return case((job.debounce_key.is_not(None) | may_be_extended, const(1)), else_=const(0))
@@ -60,5 +64,9 @@ def still_in(*phases: str) -> ColumnElement[bool]:
 
 
 def predecessor() -> ColumnElement[int]:
-    """The twin that must finish before a job becomes due. A job that only shares its unique key is none."""
+    """The id of the twin that must finish before a job becomes due, or NULL.
+
+    With `runs_beside` set, `waits_for` only names a job of another name with the same key, for the sake of version 0.2.
+    The job does not wait for that one; see keys/unique_keys.py.
+    """
     return case((job.runs_beside.is_(None), job.waits_for)).label("waits_for")

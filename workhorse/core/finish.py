@@ -90,7 +90,8 @@ def _add_notes_to_committed(conn: Connection, outcomes: Sequence[Outcome]) -> _E
     for one in outcomes:
         if rows.get(one.claim.id) == (one.claim.number, SUCCEEDED):
             endings[one.claim.key] = one
-        elif one.claim.id in rows and one.notes:  # It was reset, and that has made the attempt's row.
+        elif one.claim.id in rows and one.notes:
+            # The job was reset after its success. The reset has made the attempt's row, so only the notes are missing.
             attempt_rows.add_last_notes(conn, one.claim, one.notes)
     return endings
 
@@ -122,7 +123,11 @@ def _read(conn: Connection, how: Literal["read", "lock", "lock if free"], ids: S
 
 
 def _lock(conn: Connection, claims: Sequence[Claim]) -> _Rows:
-    """Locks the claims' jobs. It does not wait for one that was reset, which an application may now keep locked."""
+    """Locks the claims' jobs, and returns the claim number and phase of each.
+
+    A job that was reset is waiting again, and an application's transaction may keep a waiting job locked for long. Such
+    a row is only read: the claim on it is gone, so nothing will be written to it.
+    """
     rows = _read(conn, "lock if free", [claim.id for claim in claims])
     busy = _read(conn, "read", [claim.id for claim in claims if claim.id not in rows])
     rows |= {id: row for id, row in busy.items() if row[1] in WAITING}
@@ -143,7 +148,8 @@ def _end_others(conn: Connection, outcomes: Sequence[Outcome], retry_delay: floa
         if row_claim != claim.number or phase not in (*HELD, SUCCEEDED):
             verdicts[claim.key] = _earlier_verdict(conn, outcome, is_latest=row_claim == claim.number)
             continue
-        if phase == SUCCEEDED:  # Its commit went through, although the job never heard so.
+        if phase == SUCCEEDED:
+            # The job's own commit of its success went through, but the reply was lost, so the attempt raised an error.
             state, failure = SUCCEEDED, None
         else:
             state = CANCELLED if claim.key in cancelled else state
@@ -196,7 +202,8 @@ def _earlier_verdict(conn: Connection, outcome: Outcome, *, is_latest: bool) -> 
     row tells which.
     """
     state, error = attempt_rows.ending(conn, outcome.claim)
-    if state is None and is_latest and outcome.state == SNOOZED:  # Only a snooze leaves no record.
+    if state is None and is_latest and outcome.state == SNOOZED:
+        # Every other outcome leaves a row in the attempts table, so no row means that this snooze was written.
         return SNOOZED
     is_ours = state is not None and outcome.failure is not None and error == outcome.failure.message
     return _verdict(outcome, str(state)) if is_ours else REFUSED

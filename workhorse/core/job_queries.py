@@ -170,7 +170,9 @@ def in_phase(sql: Dialect, query: AnySelect, where: JobFilter, phase: str) -> "A
     if where.finished_before:
         conditions.append(finished_at <= to_micros(where.finished_before))
     if phase in FINISHED and not _has_one_queue(where):
-        conditions += job_conditions.in_time(sql, where, job.sort_key)  # This bounds the stretch of the index.
+        # A finished job's `sort_key` is the time it finished. Repeating the time range on that column lets the database
+        # read only that part of the index.
+        conditions += job_conditions.in_time(sql, where, job.sort_key)
     if where.worker_id is not None:
         conditions.append(job.sort_key == where.worker_id)
     if _is_by_id(where):
@@ -188,7 +190,11 @@ def _of_a_parent(sql: Dialect, query: AnySelect, where: JobFilter) -> AnySelect:
 
 
 def _sifted(where: JobFilter, read: Callable[[Any, int], Sequence[Any]], limit: int) -> Iterator[Any]:
-    """Yields at least `limit` matching rows, if there are so many. `read` returns the rows after one, or after None."""
+    """Yields at least `limit` matching rows, if there are so many.
+
+    `read(last, most)` returns up to `most` rows that follow the row `last`, or the first ones for None. If Python must
+    check the filter too, any number of rows may fail it, so they are read page by page.
+    """
     if not job_conditions.needs_sifting(where):
         yield from read(None, limit)
         return

@@ -31,7 +31,7 @@ def oldest_id(conn: Connection) -> int:
 
 
 def newest_id(conn: Connection, below: int | None) -> int | None:
-    """Jumps over the ids whose jobs have been deleted."""
+    """Returns the highest id below `below`, so that a search skips stretches whose jobs were all deleted."""
     newest: int | None = conn.scalar(select(func.max(job.id)).where(*([] if below is None else [job.id < below])))
     return newest
 

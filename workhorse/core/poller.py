@@ -72,7 +72,7 @@ class State(enum.Enum):
     BACKLOG = enum.auto()  # It got all the jobs that it asked for. A free slot is reason enough for the next.
     CAUGHT_UP = enum.auto()  # It got fewer. The next waits for an outcome or a notification.
     IDLE = enum.auto()  # The same, and a poll has shown that nothing is due, so a drain may end.
-    FAILING = enum.auto()  # It raised. Nothing brings the next one forward.
+    FAILING = enum.auto()  # It raised. The next waits for the end of the pause, even if outcomes or notifications come.
 
 
 class Poller:
@@ -126,7 +126,9 @@ class Poller:
                 if self._context.stopping.is_set() or (is_idle and may_leave):
                     break
                 if is_idle and may_leave_when_idle and may_leave_when_idle():
-                    may_leave, self._poll_at = True, 0.0  # A recovery may have freed a queue since the last poll.
+                    # It polls once more before it leaves, since taking back a dead worker's jobs may have made others
+                    # ready since the last poll.
+                    may_leave, self._poll_at = True, 0.0
             self._wait()
         if self._announcing.due_at < math.inf:
             self._announce()
@@ -179,7 +181,10 @@ class Poller:
             self._announcing.due_at = min(self._announcing.due_at, self._announced_at + _ANNOUNCE_EVERY)
 
     def _announce(self) -> None:
-        """Wakes other workers for the jobs that this one has made ready. They all poll, so it is done sparingly."""
+        """Wakes other workers for the jobs that this one has made ready.
+
+        Each wake-up makes every worker poll, so `_accept` allows only one in `_ANNOUNCE_EVERY`.
+        """
         self._context.hub.announce()
         self._announced_at = time.monotonic()
 
@@ -258,7 +263,8 @@ class Poller:
         store = self._context.store
         began_at, owned = time.monotonic(), store.read(self.claimer.owned)
         missing = [one.claim for key, one in self.running.items() if key not in owned and one.stopper.lost_at is None]
-        # A job that has just committed its own success is no longer held either.
+        # A job that has just committed its own success is no longer held either, but must not be stopped. `verify`
+        # leaves those out.
         for key in store.read(finish.verify, missing) if missing else ():
             self.running[key].lose_claim()
         self.claims_compared_at = began_at

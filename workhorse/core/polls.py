@@ -115,7 +115,7 @@ class PollClock:
         self._settling_took = max(self._settling_took, time.monotonic() - began_at)
 
     def note_spare_slots(self) -> None:
-        """The time spent on settling keeps no job waiting now, so it is no reason to poll less often."""
+        """Forgets the time that settling took. With slots to spare it delays no job, so polls need not be rarer."""
         self._settling_took = 0.0
 
     def end_poll(self, *, was_contended: bool) -> None:

@@ -84,7 +84,9 @@ class Surveyor:
         mine = list(filter(self.can_run, front))
         if is_everything:
             return Findings(mine, [], LAST_PRIORITY, foreign, True, set())
-        last = front[-1].priority  # The front was cut somewhere in this priority.
+        # The limit cut the front off within this priority. So we have seen all the jobs that are more urgent, but
+        # perhaps only some of this priority.
+        last = front[-1].priority
         heads = sorted(one for one in (*mine, *filter(self.can_run, heads)) if one.priority >= last)
         whole = [one for one in mine if one.priority < last]
         horizon = heads[0].priority if heads else last
@@ -132,7 +134,8 @@ class Surveyor:
 
 def in_own_lanes(sql: Dialect, lists: int) -> Any:
     """The condition that the worker can run a queue's job. The lanes come in several lists, as a list has a limit."""
-    lane = sql.first_characters(job.lane, 200)  # In a function, it cannot draw the planner to the lanes' index.
+    # Wrapping the column in a function keeps the planner on the index of queues, and off that of lanes.
+    lane = sql.first_characters(job.lane, 200)
     condition = sql.among(lane, "lanes_0")
     for n in range(1, lists):
         condition |= sql.among(lane, f"lanes_{n}")
@@ -149,7 +152,7 @@ def still_ready(conn: Connection, ids: Sequence[int]) -> list[ReadyJob]:
 
 
 def _just_before(name: str) -> str:
-    """A text that sorts before `name`, with hardly any other between them."""
+    """A text that sorts just before `name`. A page begins after a given text, and must include `name` itself."""
     return name[:-1] + chr(ord(name[-1]) - 1) + _LAST_CHARACTER if "\x01" < name[-1:] <= "\ud7ff" else name[:-1]
 
 

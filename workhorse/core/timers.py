@@ -49,7 +49,8 @@ def _passed(sql: Dialect, timer: str, are_shared: bool | None) -> Any:
 
 def _lock(sql: Dialect, timer: str) -> Any:
     unchanged = still_in(LATER) if timer == "due" else still_in(*WAITING)
-    passed = _moment(timer) + const(0) <= number("moment")  # Adding 0 keeps the planner on the ids.
+    # Adding 0 keeps the planner off the time's index, so that it finds the rows by their ids.
+    passed = _moment(timer) + const(0) <= number("moment")
     return (
         select(job.id, job.queue, predecessor())
         .where(sql.among(job.id, "ids"), unchanged, passed)
@@ -84,7 +85,8 @@ def _move(conn: Connection, transition: Statement, locked: _Locked, left: _Left,
         conn.run(transition, ids=ids)
     upkeep.changed.update(queue for queue, _ in locked.values() if queue)
     upkeep.is_contended |= bool(left)
-    # Only another poll can tell when this timer runs out next. If all its jobs were locked, that poll should wait.
+    # Only another poll reads when this timer runs out next, so one should follow at once. But if others had locked all
+    # of its jobs, an immediate poll would only find them locked again.
     upkeep.has_more |= bool(locked) or not left
 
 

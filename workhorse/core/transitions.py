@@ -47,7 +47,7 @@ def look_again(sql: Dialect) -> Update:
 
 
 def look_now(sql: Dialect) -> Update:
-    """Brings that check forward, when the twin has ended."""
+    """Makes the next poll check a job that `look_again` has put off, because its twin has now ended."""
     return _these(sql).values(sort_key=job.perform_at)
 
 
@@ -248,7 +248,11 @@ def _succeeded(sql: Dialect) -> dict[str, Any]:
 
 
 def _finished(sql: Dialect, state: str) -> dict[str, Any]:
-    """A failed job keeps its slot, by which it blocks an ordered queue. In any other queue, settling takes it away."""
+    """The values for a job that ends.
+
+    A failed job keeps its slot, which is how it blocks an ordered queue. In any other queue, the next settling takes
+    the slot away.
+    """
     return {
         "phase": const(state),
         "sort_key": sql.now,

@@ -16,7 +16,8 @@ class Upkeep:
     """What one exchange has changed so far, and what it could not do."""
 
     changed: set[str]  # Before the commit, each of these queues must be settled or get a nudge.
-    # Queues whose rate allows more starts by now. They need no nudge, since their timer stays until they are settled.
+    # Queues whose rate allows more starts by now. Unlike those in `changed`, they need no nudge if they cannot be
+    # settled: their timer stays in the database until they are, so the next poll finds them again.
     awake: set[str] = field(default_factory=set)
     made_ready: set[int] = field(default_factory=set)
     expired: list[int] = field(default_factory=list)

@@ -71,7 +71,7 @@ class GuestDefinition(JobDefinition):
 
 
 class Attempt:
-    # Most attempts never change these, so they start as class attributes.
+    # Most attempts never change these. As class attributes, they cost nothing when an attempt is made.
     outcome: Outcome | None = None
     duration = 0.0
     has_failed = False
@@ -80,11 +80,12 @@ class Attempt:
     # It is set while the job runs in another process. It returns (file, line, function), the innermost frame last.
     read_stack: Callable[[], list[tuple[str, int, str]]] | None = None
     child_pid: int | None = None  # The pid of that process.
-    connections: Sequence["weakref.ref[PoolProxiedConnection]"] = ()  # Those that it took from any pool.
+    # The connections that the job took from any SQLAlchemy pool, so that we can tell if it leaves one open.
+    connections: Sequence["weakref.ref[PoolProxiedConnection]"] = ()
     foreign_connections: Sequence[Callable[[], object]] = ()  # Each returns a driver's connection of Django's, or None.
     runner: Callable[["Attempt"], Outcome] | None = None  # It replaces the usual runner, as for a suspect.
-    remarks: str | None = None  # They become those of its outcome.
-    has_child_tidied = False  # It has ended in a child process, which has freed what it left.
+    remarks: str | None = None  # What a guest's code leaves for `GuestDefinition.conclude`, by way of the outcome.
+    has_child_tidied = False  # Whether it ran in a child that has cleaned up, so the worker need not collect garbage.
     can_be_interrupted = False
     _has_code_ended = _has_committed = False
     _result: str | None = None
@@ -146,7 +147,7 @@ class Attempt:
             outcome = Outcome(self.claim, WAITS_AGAIN)
         except ArgumentsDoNotFit as error:
             outcome = Outcome(self.claim, WAITS_AGAIN, Failure.of(error, self.secrets))
-        except BaseException as error:  # A job that calls sys.exit() has failed, and no more.
+        except BaseException as error:  # Even sys.exit() only fails the job, and must not end the worker's thread.
             outcome = self._fail(error)
         if self._lock:
             self._close()
@@ -183,7 +184,9 @@ class Attempt:
             run(self)
         finally:
             self._has_code_ended = True
-            if self.stopper.given_up_with:  # It fails with its timeout or cancel, however it has ended since.
+            if self.stopper.given_up_with:
+                # The watchdog has given the job up and ended its transaction. So it fails with its timeout or cancel,
+                # even if its code has returned since.
                 self.stopper.raise_if_stopped()
         if self._lock:
             try:
@@ -211,7 +214,7 @@ class Attempt:
         return work
 
     def _report_if_late(self, error: BaseException) -> bool:
-        """A hook that raises after the commit can no longer fail the job. Returns whether that is the case."""
+        """Reports an error that came after the commit, and so can no longer fail the job. Returns whether it did."""
         if self._has_committed:
             log.error("a hook of job %s raised after its commit", self.id, exc_info=error)
             self.context.callbacks.report([self.id], leftovers.without_variables(error, keep_outline=True))
@@ -280,7 +283,8 @@ class Attempt:
             return True
         if (state := self._state_after(error)) != FAILED:
             return state == SNOOZED
-        # What a job raises after its timeout is most likely the timeout's doing.
+        # What a job raises after its timeout is most likely caused by the timeout. So it is retried like a timeout,
+        # whatever `retry_on` says about the error.
         is_timeout = self.stopper.reason is not None and not isinstance(error, Fail)
         is_allowed = is_timeout or isinstance(error, WorkerLost) or not self.definition
         is_allowed = is_allowed or bool(self.definition and self.definition.retry_rule.allows(error))
@@ -326,7 +330,9 @@ class Attempt:
     def check_separate_enqueue(self, store: Store) -> None:
         """Refuses an enqueue that commits by itself where it would be doubled, or would wait for ever."""
         if self._is_transactional and self.has_failed:
-            self.refuse_if_left_behind()  # The retry would enqueue it again.
+            # The attempt has failed, so the caller is a task or thread that has outlived it. This enqueue would
+            # commit despite the failure, and a retry would then make it a second time.
+            self.refuse_if_left_behind()
         if not self._is_transactional and store.sql.single_writer and self.holds_write_lock():
             raise InvalidInput("this job's session holds SQLite's write lock: commit it, or enqueue with session=")
 
@@ -366,7 +372,9 @@ class Attempt:
     @contextlib.contextmanager
     def holding(self, lock: "threading.Lock") -> Iterator[None]:
         """Takes a lock that the job's threads and tasks share, without stopping the event loop."""
-        portal.wait_for_turn()  # A task that held the lock while it waited for its turn could wait for ever.
+        # First wait until no other task of this job is in a blocking call. That call may need the lock, so waiting for
+        # it with the lock held could deadlock.
+        portal.wait_for_turn()
         if not lock.acquire(blocking=False):
             self.blocking(lock.acquire)
         try:
@@ -384,7 +392,7 @@ class Attempt:
         def take_over_and_end() -> None:
             assert self._lock
             _is_ending.set(True)
-            with self._lock:  # One of them may be beginning the transaction just now.
+            with self._lock:  # Such a task or thread may be beginning the transaction just now.
                 if transaction := self._transaction:
                     transaction.take_over()
             if transaction:
@@ -403,7 +411,8 @@ class Attempt:
     def _close(self) -> None:
         try:
             self._end_transaction(lambda transaction: transaction.close())
-        except BaseException:  # Neither a cancel nor a lack of threads may cost the outcome.
+        except BaseException:
+            # Closing can be cancelled, or find no thread to run in. The attempt must get its outcome all the same.
             log.debug("closing the transaction of job %s failed", self.id, exc_info=True)
 
     # --- Stopping. Any thread may call these.

@@ -64,7 +64,11 @@ class Callbacks:
             self._for_each(job_ids, lambda job: self._call(self._registry.on_job_expired, job, job))
 
     def check_lateness(self, job_id: int) -> None:
-        """Called in the job's thread before it runs, since a retry would change the times."""
+        """Calls `on_job_late` if the job has started too late.
+
+        The job's thread reads the row before the job runs. The callbacks' thread might get to it only after a retry has
+        changed its times.
+        """
         for job in self._load([job_id]):
             if job.lateness is not None and job.lateness.total_seconds() > (job.max_lateness or 0):
                 log.warning("job %s %s started %.1f s late", job.id, job.name, job.lateness.total_seconds())

@@ -27,7 +27,9 @@ class Context:
     foreign: ForeignTransactions | None = None  # Those of the application's ORM, if that is not SQLAlchemy.
     label: str = ""  # "host:pid"
     stopping: threading.Event = field(default_factory=threading.Event)  # It is set when the worker claims no more.
-    has_old_code: bool = False  # Its files have changed, so it can start no process for a job.
+    # Whether source files have changed since the worker started. A new child process would run other code than the
+    # worker, so it starts none.
+    has_old_code: bool = False
     crash_record: CrashRecord = field(default_factory=CrashRecord)
     loop: JobLoop = field(default_factory=JobLoop)
     # Each job starts with a copy of these, which the `around_worker` hooks have set.

@@ -24,7 +24,11 @@ def default_handler(number: int) -> Handler | signal.Handlers:
 
 
 def handle_here_only(number: int, handler: Handler) -> None:
-    """Sets a signal handler that forks do not inherit. With it they would swallow the TERM that is to end them."""
+    """Sets a signal handler that forked children do not inherit.
+
+    The worker's handler of TERM only asks the worker to stop. A child that kept it would ignore the TERM that is meant
+    to end it.
+    """
     _handlers[number] = handler
     signal.signal(number, handler)
 

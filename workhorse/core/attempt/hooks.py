@@ -41,7 +41,11 @@ def around_attempts(registry: Registry) -> Callable[..., None]:
 
 
 def _as_plain(hook: AsyncHook) -> Steps:
-    """Runs the hook in the caller's task, if there is one. A job's timeout interrupts it only before its `yield`."""
+    """Makes a plain generator of an async hook.
+
+    The hook runs in the caller's task if there is one, and else in a new task. A job's timeout interrupts it only
+    before its `yield`, so that its clean-up is not cut short.
+    """
     attempt = running.get()
     if attempt is None:
         return _in_this_task(hook, contextlib.nullcontext)

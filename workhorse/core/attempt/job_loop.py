@@ -130,7 +130,9 @@ class _LoopWrapper:
         except SystemExit as error:
             if not self._is_borrowed:
                 raise
-            raise RuntimeError(f"a task of the job raised {error!r}") from error  # SystemExit would end the app's loop.
+            # asyncio lets a task's SystemExit stop the whole loop. `_serve` starts our own loop again, but a loop that
+            # we borrowed from the application would stay stopped.
+            raise RuntimeError(f"a task of the job raised {error!r}") from error
 
     def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
         """Runs a job's call of `asyncio.to_thread` in that job's own executor."""

@@ -44,7 +44,7 @@ def without_variables(error: BaseException, *, keep_outline: bool) -> BaseExcept
     With `keep_outline`, each gets a traceback with the same files and lines, and no variables.
     """
     for one in _with_causes(error):
-        # The calls on BaseException go past the error's own class, which may be frozen.
+        # The error's class may forbid changes, as a frozen dataclass does. BaseException's own methods get around that.
         BaseException.with_traceback(one, outline(places_of(one.__traceback__)) if keep_outline else None)
         with contextlib.suppress(Exception):
             if isinstance(one, AttributeError):
@@ -138,7 +138,7 @@ class Collector:
             thread.join(_TIME_TO_END)
         since, began_at = min(request.since for request in requests), time.monotonic()
         may_be_old = since != garbage_age()
-        gc.collect(1)  # This does not walk the whole heap.
+        gc.collect(1)  # Only the two young generations, which is cheap however large the heap is.
         is_needed = since == EVER or any(is_open(one) for request in requests for one in request.connections)
         if is_needed or (may_be_old and began_at > self._next_full_at):
             gc.collect()

@@ -7,7 +7,7 @@ from workhorse.model.text import Secrets, Tail
 
 
 class Notebook:
-    # Most attempts note nothing, so these start as class attributes.
+    # Most attempts note nothing. As class attributes, these cost nothing when a notebook is made.
     notes: Notes | None = None
     has_news = False  # Whether the notes have changed since they were last written.
     _log: Tail | None = None

@@ -90,7 +90,9 @@ class Portals:
                 raise
             except BaseException as error:
                 raised = error
-            portal.parent = getcurrent()  # An eager task takes its first step inside its creator.
+            # The greenlet to return to may have changed: an eager task takes its first step inside the code that
+            # created it, and later ones in the loop.
+            portal.parent = getcurrent()
             awaited = portal.waiting.switch(raised)
         result: T = portal.result
         portal.result = portal.gr_context = None
@@ -148,7 +150,7 @@ def blocking(call: Callable[[], T], abort: Callable[[], None] | None = None) -> 
         return wait_for(asyncio.shield(future))
     except asyncio.CancelledError:
         _outlast(future, abort)
-        future.exception()  # asyncio would log the error that the abort has caused.
+        future.exception()  # This marks the error that the abort has caused as seen, or asyncio would log it.
         raise
     finally:
         blocked.discard(getcurrent())

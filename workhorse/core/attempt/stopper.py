@@ -14,7 +14,7 @@ SUSPENDED_NAP = 0.05  # Seconds between the looks of a suspended job at whether 
 
 
 class Stopper:
-    # Most attempts never change these, so they start as class attributes.
+    # Most attempts never change these. As class attributes, they cost nothing when a stopper is made.
     reason: JobCancelled | None = None
     stopped_at = 0.0
     interrupt: Callable[[], object] | None = None  # It ends a coroutine, a command or a child.
@@ -24,7 +24,7 @@ class Stopper:
     given_up_with: Failure | None = None  # It is set once the job has had its time to stop. See worker/watchdog.py.
 
     def stop(self, reason: JobCancelled) -> None:
-        """Only the first reason counts."""
+        """Asks the job to stop. If it was asked before, the first reason stays."""
         if self.reason is None:
             self.stopped_at, self.reason = time.monotonic(), reason
             if interrupt := self.interrupt:
@@ -36,7 +36,9 @@ class Stopper:
             interrupt()
 
     def raise_if_stopped(self) -> None:
-        while self.is_suspended and not portal.is_inside():  # Only here can a job's thread be made to wait.
+        while self.is_suspended and not portal.is_inside():
+            # Python cannot pause a thread from outside, so a suspended job waits when it calls this. An async job must
+            # not sleep here, as that would stop the loop. It is paused at its next `await`.
             time.sleep(SUSPENDED_NAP)
         if self.reason is not None:
             raise self.reason

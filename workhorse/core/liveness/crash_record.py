@@ -27,7 +27,7 @@ _CRASHED_THREAD = re.compile(r"^Current thread (0x[0-9a-f]+).*\n((?:  .*\n)*)", 
 
 
 class Row(NamedTuple):
-    job: int  # It is negative while the thread only follows a job that runs in another process.
+    job: int  # The job's id. It is negated while the thread only waits for a job in another process.
     thread: int
     native_thread: int
 
@@ -44,7 +44,10 @@ class CrashRecord:
 
     @classmethod
     def create(cls) -> "CrashRecord":
-        """For a supervisor. Where the system refuses the file, the worker must still start."""
+        """Makes the record that a supervisor shares with a new worker.
+
+        If the file cannot be made, it returns an unshared record, since the worker should start all the same.
+        """
         with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
             with scratch_file() as file:
                 descriptor = os.dup(file.fileno())
@@ -58,7 +61,10 @@ class CrashRecord:
     # --- The worker writes
 
     def catch_crashes(self) -> None:
-        """Call it once the application is imported, which may have sent `faulthandler` elsewhere."""
+        """Has `faulthandler` write crashes to this record.
+
+        Call it after the application's import, which may point `faulthandler` at a file of its own.
+        """
         if self.descriptor is not None:
             os.set_inheritable(self.descriptor, False)
             faulthandler.enable(self.descriptor)

@@ -42,7 +42,9 @@ class Heartbeat:
         # Other workers go by the row. If that says we have a lock which we have lost, they may find us dead.
         self._row_may_show_lock = False
         self.is_failing = False
-        self._holds_back = False  # It claims nothing yet; see `_died_in_turn`.
+        # Whether this worker claims nothing until dead workers' jobs are taken back. That is for when workers have died
+        # one after another, so that it does not crash too before it can recover them; see `_died_in_turn`.
+        self._holds_back = False
         self.beat_at = self._unbroken_since = time.monotonic()
         self.proved_at = self.beat_at  # When it last knew that nobody was about to take its started jobs.
 
@@ -90,7 +92,8 @@ class Heartbeat:
     def could_be_replaced(self) -> bool:
         """Whether other workers could take its jobs back if it fell silent.
 
-        With no presence lock it is never found dead, only stalled. It then keeps its jobs, but for `abandon_after`.
+        A worker with no presence lock is never found dead, only stalled. A stalled worker loses its started jobs only
+        if `abandon_after` is set.
         """
         return self._row_may_show_lock or self._abandon_after is not None
 
@@ -112,7 +115,9 @@ class Heartbeat:
             # The presence lock would go with it, so on a server each statement commits by itself.
             result = self._store.run_on(self._present_connection(), work, atomic=self._store.sql.single_writer)
         except Contention:
-            # As when a backup locks the tables. The server has answered, so we hold the lock and are only stalled.
+            # The heartbeat could not be written, as when a backup locks the tables. But the server has answered, so we
+            # still hold the presence lock. Others see us as stalled, not dead, and leave us our jobs until
+            # `abandon_after`.
             may_be_given_up = self._abandon_after and began - self.beat_at > self._abandon_after - self._dead_after
             if self.has_lock and not may_be_given_up:
                 self.proved_at = began
@@ -131,12 +136,15 @@ class Heartbeat:
     def _present_connection(self) -> Connection:
         sql, token = self._store.sql, self.me.token
         if self._conn is None or self._conn.closed or sql.was_closed(self._conn.raw, self._store.engine):
-            self.is_failing = self._conn is not None  # The server may have restarted between two beats.
+            # A lost connection counts as a gap in our heartbeats, since the server may have restarted, and then other
+            # workers could not beat either.
+            self.is_failing = self._conn is not None
             self._disconnect()
             self._conn = self._store.connect()
         conn = self._conn
         if not self.has_lock and not conn.pooled:
-            # After a lost connection, the server may take a while to notice, and keeps the old session's lock.
+            # This can fail after a reconnect: the server keeps the old session's lock until it notices that the session
+            # is gone. So each beat tries again.
             self.has_lock = self._store.run_on(conn, lambda conn: sql.hold_presence(conn, token))
             self._row_may_show_lock |= self.has_lock
             self.descriptor = sql.presence_descriptor(conn, token) if self.has_lock else None

@@ -12,7 +12,10 @@ import msgspec
 
 
 class HostThread(msgspec.Struct, frozen=True):
-    """A thread, not a process: an application's process can outlive the worker in it."""
+    """Identifies one thread on one host.
+
+    It is a thread and not a process, because an application's process can live on after the worker in it has ended.
+    """
 
     boot_id: str
     pid_namespace: str
@@ -39,7 +42,7 @@ def _find(thread_id: int) -> HostThread | None:
 
 @cache
 def boot_id() -> str:
-    """Only Linux has one."""
+    """Returns the id that Linux gives each boot. Other systems raise OSError."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 

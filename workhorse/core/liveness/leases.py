@@ -20,6 +20,7 @@ def take(conn: Connection, name: str, token: int, seconds: float) -> bool:
 def release(conn: Connection, token: int) -> None:
     """Frees a stopping worker's leases, so that another can take them at once.
 
-    That goes only for names that end in "lease". One with another name spaces work out, and must run its time.
+    Only names that end in "lease" are freed. A lease with another name limits how often some work is done, such as the
+    alerts' heartbeat, so it must last for its full time.
     """
     conn.execute(update(meta).where(meta.c.name.like("%lease"), meta.c.holder == token).values(amount=0))

@@ -52,7 +52,8 @@ def judge(
             return Loss(_lost(message), counts=not claim.retries)
         if not death.is_crash or claim.name.startswith(COMMAND_PREFIX):
             return Loss(_lost(deaths.with_record(lost, claim.loss)))
-        # On its last try, a suspect among others gets one more, which shows whether it is to blame.
+        # The crash has no known culprit, so this job may be innocent. If it was on its last try and ran beside others,
+        # it gets one more. That one runs in a process of its own, which shows whether it is to blame.
         is_spared = claim.retries and not claim.has_retries_left and claims[1:] and not deaths.is_suspect(claim.loss)
         return Loss(_lost(deaths.of_suspect(lost)), counts=not is_spared)
 

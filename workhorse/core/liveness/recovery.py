@@ -87,7 +87,9 @@ def recover(conn: Connection, worker_id: int, rescuer: Rescuer) -> Recovered | N
         )
         is_lost = state == "dead" or (is_overdue and rescuer.has_waited)
     elif not rescuer.has_waited or conn.execute(this).first():
-        return None  # If there is a row, its heartbeat or another rescuer has locked it.
+        # The locking read found no row. If a plain read finds one, the worker's heartbeat or another rescuer has it
+        # locked. If there is none, a live worker would write it again within `dead_after`, so we wait that long.
+        return None
 
     running = conn.sql.using(select(job.phase, *claim_columns(conn.sql)), by_phase).where(
         indexed_phase(*HELD), job.sort_key == worker_id
@@ -138,7 +140,8 @@ class Recovery:
         if self._unreported and store.read(took_effect, self._unreported, self._me.label):
             self._report_recovery()
         self._unreported = None
-        # A worker that has only just begun to beat deals only with the deaths that a supervisor has confirmed.
+        # If our own heartbeats began only recently, the database may have been down, and others may not have had time
+        # to beat again. So we deal only with the deaths that a supervisor has confirmed.
         is_young = self._heartbeat.unbroken_for < settings.dead_after
         now, suspects = time.monotonic(), store.read(replacing.confirmed if is_young else worker_rows.suspects)
         self._suspect_since = {id: self._suspect_since.get(id, now) for id in suspects if id != self._me.id}

@@ -57,7 +57,7 @@ def _marker(folder: Path, worker_id: int) -> Path:
 
 
 def requests(conn: Connection, host: str) -> list[Request]:
-    """Returns the workers of this host that are to be replaced. Its supervisor asks."""
+    """Returns the workers of this host that are to be replaced, for the supervisor that must end them."""
     found, now, folder = [], rows.now(conn), conn.sql.side_folder
     here = select(workers).where(worker.host == host, worker.state.in_(("running", "draining")))
     for row in conn.execute(here).all():

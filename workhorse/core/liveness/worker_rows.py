@@ -36,7 +36,7 @@ class Profile(msgspec.Struct, frozen=True):
     heartbeat_thread: HostThread | None = None
     unfit_lanes: frozenset[str] = frozenset()  # See misfits.py.
     abandoned: tuple[int, ...] = ()  # The jobs that were taken from it, and whose threads still run.
-    revision: int = 0  # That of the tables, as its code knows them.
+    revision: int = 0  # The latest revision of the tables that its code knows.
     max_wait: float | None = None
     keep_finished: float = NOT_SET
     release: str | None = None
@@ -71,7 +71,9 @@ class Identity(msgspec.Struct):
 def register(
     conn: Connection, me: Identity, *, has_lock: bool, state: str = "running", error: str | None = None
 ) -> int:
-    if me.slot:  # This row replaces the one that an earlier failed boot left for the same seat.
+    if me.slot:
+        # A failed boot leaves a row, so that operators see its error as a problem. Each seat keeps only its latest, and
+        # a boot that works clears the problem.
         conn.execute(
             delete(workers).where(worker.state == "boot_failed", worker.host == me.host, worker.slot == me.slot)
         )
@@ -111,7 +113,8 @@ def beat(
     """Writes a heartbeat, and returns whether an operator has asked this worker to drain."""
     values = {"new_state": state, "new_has_lock": int(has_lock), "new_memory_mb": memory_mb, "new_error": error}
     if not conn.run(_beat, me=me.id, poll_age=round(poll_age * SECOND), **values):
-        register(conn, me, has_lock=has_lock, state=state)  # It was taken for dead and cleared away.
+        # The row is gone: other workers took this one for dead, and deleted it. So it registers again.
+        register(conn, me, has_lock=has_lock, state=state)
     return any(requested for (requested,) in conn.rows(_drain_requested, me=me.id))
 
 

@@ -91,7 +91,8 @@ def _write_rules(conn: Connection, changed: Mapping[str, QueueRule], dropped: se
         values["max_wait"] = wanted.max_wait and round(wanted.max_wait * SECOND)
         conn.execute(insert(queue_rules).values(values | _owner_column(ours.joining(owners.get(pattern, [])))))
     after = load_settings(conn)
-    # A queue that waits for its rate has only parked jobs, and none with a slot.
+    # The queues in use are those in which a job has a slot (the phase None), and those with parked jobs. The second
+    # kind is needed for a queue that waits for its rate, where no job has a slot.
     in_use = {queue for phase in (None, PARKED) for queue in queue_queries.names_in_phase(conn, phase, None, None)}
     apply_settings(conn, [queue for queue in in_use if before.rule(queue) != after.rule(queue)])
 

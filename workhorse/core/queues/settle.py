@@ -60,7 +60,8 @@ _CHANGES: dict[str, Statement] = {
 @dataclass
 class Settled:
     busy: set[str] = field(default_factory=set)  # Someone else was at work on these queues, so they are not settled.
-    kept_waiting: set[str] = field(default_factory=set)  # Of those, the ones with a locked shared job. That may last.
+    # The busy queues in which an application's transaction has locked a shared job. They may stay busy for long.
+    kept_waiting: set[str] = field(default_factory=set)
     ready: list[ReadyJob] = field(default_factory=list)  # All ready jobs of the settled queues, in order.
     made_ready: set[int] = field(default_factory=set)
     # For queues with a rate: the seconds until the first may start more jobs, and those that wait for such a time.
@@ -179,7 +180,8 @@ class Settler:
         """The queues that need settling because these jobs have started, given what the same exchange has settled."""
         queues = {one.queue for one in claims if one.queue is not None}
         if settled:
-            queues -= settled.throttled  # Their timer will have them settled.
+            # A queue that has used up its rate can start nothing now, and is settled when its timer runs out.
+            queues -= settled.throttled
         if self._version < 0:  # It has not read the rules yet, so any of the queues may need it.
             return list(queues)
         return [
