@@ -50,12 +50,13 @@ with scope(event=event):
 """
 USE_POST_OFFICE = """
 from django_celery_results.models import TaskResult
+from mysite import app
 from post_office import mail, tasks
 
 mail.send("reader@blog.test", "us@blog.test", subject="Our news", message="There is some.")
-result = tasks.cleanup_mail.apply_async(kwargs={"days": 1}, ignore_result=False)
-result.get(timeout=300)
-assert TaskResult.objects.get(task_id=result.id).task_name == "post_office.tasks.cleanup_mail"
+result = (tasks.cleanup_mail.si(days=1) | app.signature("celery.accumulate", [7], immutable=True)).delay()
+assert result.get(timeout=300) == [7]
+assert TaskResult.objects.get(task_id=result.id).task_name == "celery.accumulate"
 """
 
 
