@@ -40,7 +40,9 @@ class CommandRunner:
                 while not process.has_message():
                     if attempt.stopper.reason is None:
                         process.set_suspended(attempt.stopper.suspended_at is not None)
-                    # A job is stopped only once, so the long grace of a timeout must be cut short here.
+                    # We have lost the presence lock, so another worker may soon start this job again. The job has been
+                    # told to stop already, and its `Stopper` ignores a second request, so the guard gets the shorter
+                    # grace from here.
                     if attempt.stopper.reason and presence is not None and self.presence() is None:
                         process.channel.send(self._hurried_grace)
             finally:
@@ -50,7 +52,9 @@ class CommandRunner:
         _conclude(attempt, command, process.return_code, report or "", process.last_line)
 
     def _raise_if_unwanted(self, attempt: Attempt) -> None:
-        if isinstance(attempt.stopper.reason, JobTimeout):  # If it were put back, it would be claimed for ever.
+        if isinstance(attempt.stopper.reason, JobTimeout):
+            # A timeout fails the job even though it has not begun. If it were put back, it could be claimed and time
+            # out again without end.
             raise attempt.stopper.reason
         if attempt.stopper.reason or self._stopping.is_set():
             raise NeverBegan

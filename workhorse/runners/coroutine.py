@@ -23,8 +23,9 @@ T = TypeVar("T")
 class CoroutineRunner:
     def __init__(self, finished: Callable[[Attempt], None], collector: leftovers.Collector) -> None:
         self._finished, self._collector = finished, collector
-        self._tasks: dict[Attempt, asyncio.Task[None]] = {}  # The loop alone would not keep them alive.
-        self._started = self._ended = 0  # Each is written by one thread only.
+        # asyncio holds its tasks only weakly, so a task that nothing else refers to could be collected.
+        self._tasks: dict[Attempt, asyncio.Task[None]] = {}
+        self._started = self._ended = 0  # The poller writes the first and the loop the second, so they need no lock.
 
     @property
     def busy(self) -> int:
@@ -85,7 +86,10 @@ def _run(attempt: Attempt) -> None:
 
 
 def _keep_waiting() -> None:
-    """Stands for the interrupt of a job whose last tasks and calls are awaited: it is not abandoned meanwhile."""
+    """An interrupt that does nothing, for the time in which an ended job's last tasks and calls are awaited.
+
+    The poller takes a lost job that has no interrupt for abandoned, and would stop waiting for it.
+    """
 
 
 class _TasksOfJob(portal.Pacer):
@@ -124,7 +128,10 @@ class _TasksOfJob(portal.Pacer):
         return self.blocked_on and super().pause()
 
     def note_failure_of(self, awaited: object) -> None:
-        """When one child of a `gather` fails, the others run on with nobody to wait for them."""
+        """Notes the children of a `gather` that has failed, so that `_end` cancels them.
+
+        When one child fails, asyncio lets the others run on with nobody to wait for them.
+        """
         for child in private_names.gathered_by(awaited):
             self._gathered.add(child)
             child.add_done_callback(self._gathered.discard)
@@ -135,7 +142,8 @@ class _TasksOfJob(portal.Pacer):
     def submit(self, call: Callable[..., T], *args: Any) -> Future[T]:
         """Runs a call in a thread of this job's own, so that nothing it leaves there reaches another job."""
         self._executor = self._executor or ThreadPoolExecutor(thread_name_prefix="workhorse-executor")
-        future = self._executor.submit(lambda: call(*args))  # A stack finds the thread by this `call`.
+        # stacks/frames.py finds this thread by the lambda's variable `call`, to show where the job is.
+        future = self._executor.submit(lambda: call(*args))
         self._calls[future] = asyncio.current_task()
         future.add_done_callback(self._calls.pop)
         return future
@@ -144,7 +152,8 @@ class _TasksOfJob(portal.Pacer):
         main = self._main
         while unfinished := [child for child in self._gathered if child.cancel()]:
             await asyncio.wait(unfinished)
-        # A task that was cancelled leaves its call running. A living one waits for its call itself.
+        # Cancelling a task does not stop a call that it has running in a thread, so we wait for such calls here. A task
+        # that still lives waits for its own.
         orphans = [call for call, task in self._calls.copy().items() if not task or task is main or task.done()]
         await asyncio.gather(*map(asyncio.wrap_future, orphans), return_exceptions=True)
         if self._executor:

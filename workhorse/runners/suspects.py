@@ -40,7 +40,7 @@ class Suspects:
         return None if in_worker else self._run_apart
 
     def _wait_for_turn(self, attempt: Attempt) -> Outcome:
-        """It waits in the database, where it fills no slot and is not lost with this worker."""
+        """Puts a suspect off while another one runs. In the database it fills no slot, and no crash can hit it."""
         so_far = time.monotonic() - (self._current or attempt).began_at
         return _put_off(attempt, min(max(so_far / 4, _SHORTEST_WAIT), _LONGEST_WAIT) * random.uniform(0.5, 1.5))
 

@@ -41,7 +41,8 @@ class Answers:
             return Answer(asked.number, error=str(error))
 
     def metrics(self) -> str:
-        from workhorse.problems.metrics import Scrape  # Only those who use it pay for its memory.
+        # It is imported here, so that a worker that serves no metrics does not spend memory on it.
+        from workhorse.problems.metrics import Scrape
 
         return Scrape(self._app).as_answer()
 
@@ -67,7 +68,8 @@ class AnswersOfFirstWorker(Answers):
     def __init__(self, app: Workhorse, config: Config) -> None:
         super().__init__(lambda: app)
         self._settings, self._sources = config.version, Sources()
-        # A deploy that switches a link changes none of the files that this process has imported.
+        # A deploy may point a symbolic link at a new release. That changes none of the files that this process has
+        # imported, so the links' targets are compared too.
         folders = (config.folder, settings_files.working_folder(), sys.prefix)
         self._links = {str(folder): os.path.realpath(folder) for folder in folders}
 

@@ -72,7 +72,9 @@ class Control:
 
     def watch(self) -> bool:
         if not self._state.path.exists():
-            self._as_last_time()  # This raises if there is nothing to run, before the lock creates the folder.
+            # This raises if there is nothing to run. It comes before the lock, which would create the state folder for
+            # nothing.
+            self._as_last_time()
         with state_folder.holding(self._state.command_lock):
             if self._state.supervisor():
                 return self._report_failures(daemon.status(self._state))

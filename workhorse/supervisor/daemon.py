@@ -74,7 +74,8 @@ def stop(state: StateFolder, number: signal.Signals, *, on_delay: Callable[[], N
                 send(process, number)
             send(process, signal.SIGCONT)  # A suspended process would never handle the signal.
         for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):  # In a container, nobody may ever collect a zombie.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                # A zombie counts as ended, since in a container there may be no process that ever collects it.
                 while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                     if time.monotonic() >= tell_at:
                         tell_at = math.inf
@@ -99,7 +100,9 @@ def processes_of(state: StateFolder) -> list[psutil.Process]:
     """Lists the supervisor first, so that it is stopped before it can replace any of the others."""
     supervisor, children = state.supervisor(), []
     with contextlib.suppress(psutil.NoSuchProcess):
-        children = supervisor.children() if supervisor else []  # A child that has just started holds no lock yet.
+        # Workers are found by their lock files, but one that has just started has none yet. So the supervisor's
+        # children are listed too.
+        children = supervisor.children() if supervisor else []
     return list(dict.fromkeys(filter(None, (supervisor, *children, *state.workers()))))
 
 

@@ -21,8 +21,9 @@ log = logging.getLogger("workhorse.supervisor")
 
 KERNEL_COUNTS = Path("/proc/vmstat")
 
-_FAULTS = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)  # `faulthandler` has these.
-_LOGGED_FRAMES = 3  # The culprit's attempt has them all.
+# The signals for which `faulthandler` writes a stack.
+_FAULTS = (signal.SIGSEGV, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)
+_LOGGED_FRAMES = 3  # The log gets only this many. The whole stack is stored with the culprit's attempt.
 # Seconds
 _COUNT_EVERY = 1.0
 _TIME_TO_DIE = 10.0  # The kernel counts a kill at once, and may then take this long to free the memory.
@@ -85,7 +86,11 @@ class Deaths:
             self._memory_kill_at = self._counted_at
 
     def _confirm(self, worker: WorkerProcess, death: Death) -> None:
-        """Tries until the worker's presence lock is free: a command of its may still be on its way out."""
+        """Marks the worker as dead in the database.
+
+        That is refused while its presence lock is held, as by a guard that is still ending one of its commands. So it
+        tries again until the lock is free.
+        """
         pause, give_up_at = _FIRST_PAUSE, time.monotonic() + _KEEP_TRYING_FOR
         while time.monotonic() < give_up_at:
             try:

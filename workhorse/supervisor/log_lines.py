@@ -69,7 +69,8 @@ def as_json(record: logging.LogRecord, job: RunningJob | None = None) -> str:
     extra = {
         hide(_text(key)): _scalar(value, hide) for key, value in vars(record).items() if key not in _STANDARD_FIELDS
     }
-    return json.dumps({**fields, **masked(extra), **fields})  # Ours come first, and are not overwritten.
+    # `fields` is given twice: first so that its keys lead the line, and last so that no extra field overwrites one.
+    return json.dumps({**fields, **masked(extra), **fields})
 
 
 def _hider(job: RunningJob | None) -> _Hide:

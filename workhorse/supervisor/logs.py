@@ -78,7 +78,9 @@ class _Target:
         private_files.make_folder(Path(self._path).parent)
         self.descriptor = private_files.opener(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY)
         self.identity = streams.identity(self.descriptor)
-        if self.identity not in (streams.identity(1), streams.identity(2)):  # The supervisor relays those two.
+        if self.identity not in (streams.identity(1), streams.identity(2)):
+            # A pipe needs a relay, so that a slow reader blocks no writer. Stdout and stderr already have the
+            # supervisor's.
             relay.take_over([self.descriptor], self._format)
         if self._take_output:
             os.dup2(self.descriptor, 1)
@@ -144,7 +146,8 @@ class _Log:
             return record.levelno >= self._level
         if passage.is_dropped or (passage.handlers and not passage.reaches_root):
             return False
-        # The root's level may be meant for the application's handlers. A logger's own level holds here too.
+        # The root logger's level may have been lowered for the application's handlers, so we go by our own. But if the
+        # application has set a level for this logger, we write whatever that lets through.
         return record.levelno >= self._level or logger.getEffectiveLevel() != logging.root.level
 
     def _shares_stream(self, handler: Any) -> bool:
@@ -156,6 +159,6 @@ class _Log:
 
     def _has_precedence(self, handler: logging.Handler, record: logging.LogRecord) -> bool:
         """Whether this log writes the record. In a text log, the application's records keep the format it chose."""
-        # A mere `logging.info()` adds a handler with the basic format.
+        # A handler with the basic format is no choice of the application's: a mere call of `logging.info()` adds one.
         is_basic = logging.BASIC_FORMAT in getattr(handler.formatter, "__dict__", {}).values()
         return self._is_json or is_basic or log_tap.is_ours(record.name)

@@ -59,7 +59,9 @@ class Relay:
         self._pid = os.getpid()
 
     def start(self) -> None:
-        os.set_blocking(self._source, False)  # Once the supervisor is gone, all its workers read here.
+        # Once the supervisor is gone, each of its workers relays from this same pipe. Another may take the data that
+        # woke this one, so a read must not block.
+        os.set_blocking(self._source, False)
         for work in (self._keep_reading, self._keep_writing):
             threading.Thread(target=work, name="workhorse-relay", daemon=True).start()
         atexit.register(self._finish)

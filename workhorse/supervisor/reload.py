@@ -34,7 +34,9 @@ def _watch(folders: set[str], sources: Callable[[], Iterable[str]], known: dict[
         changed = [file for file in before if known.get(file) != before[file]]
         changed += [file for file in known.keys() - before.keys() if file not in imported_files]
         if changed:
-            for file in changed:  # Python would keep its bytecode after an edit in the same second and of equal size.
+            for file in changed:
+                # Python judges cached bytecode by the source's size and its time in whole seconds. It would miss a
+                # quick edit that keeps the size, so the cache is deleted.
                 with contextlib.suppress(OSError):
                     os.unlink(importlib.util.cache_from_source(file))
             log.info("%s has changed", changed[0])

@@ -61,7 +61,8 @@ class Stalls:
                 time.sleep(_LOOK_EVERY)
                 continue
             overdue_since = {id: overdue_since.get(id, now) for id in overdue}
-            # Where some job computes, the others only wait for the GIL that it holds.
+            # If some job's thread uses the CPU, that job holds the GIL, and the other overdue jobs only wait for it.
+            # They are blamed only if no job computes.
             guilty = [id for id, since in overdue_since.items() if now - since > GRACE and (id in busy or not busy)]
             if guilty and worker.record.ticks == ticks:
                 return self._kill(worker, guilty)
@@ -80,7 +81,8 @@ class Stalls:
     def _kill(self, worker: WorkerProcess, jobs: list[int]) -> None:
         log.error("%s: job %s has stalled pid %s, and does not stop", worker.seat, jobs[0], worker.pid)
         worker.death = death = Death("was stalled by a job that did not stop, and was killed", overdue=tuple(jobs))
-        # This comes first, since other workers take the jobs back as soon as a silent worker is gone.
+        # The cause is written before the kill. Other workers take the jobs back as soon as a silent worker is gone, and
+        # need it to give each job the right error.
         with contextlib.suppress(WorkhorseError):
             self._questions.ask("note_death", worker.worker_id, worker.pid, death, besides=worker)
         worker.kill_at = time.monotonic()

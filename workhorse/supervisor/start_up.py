@@ -51,7 +51,8 @@ def _set_up(sources: dict[str, Any], request: PlanRequest, loop: MainLoop, warn:
     assignment = Assignment({}, options.drain, setup.state_dir, is_daemon, setup.log, relays, options.reload)
     supervisor = Supervisor(plan, partial(request.ask, setup.program), assignment, loop)
     if setup.metrics_port is not None:
-        from workhorse.problems.metrics import Endpoint  # Only those who use it pay for its memory.
+        # It is imported here, so that a supervisor that serves no metrics does not spend memory on it.
+        from workhorse.problems.metrics import Endpoint
 
         Endpoint(
             setup.metrics_host, setup.metrics_port, partial(supervisor.questions.ask, "metrics"), supervisor.trouble

@@ -45,7 +45,8 @@ class Roster(msgspec.Struct, frozen=True):
 
     supervisor: int
     processes: list[ProcessStatus]
-    settings: frozenset[tuple[str, str]] = frozenset()  # What the workers that still claim have read.
+    # The path and digest of the settings that each working worker has read. `older_file` compares them with the files.
+    settings: frozenset[tuple[str, str]] = frozenset()
 
 
 class StateFolder:

@@ -31,7 +31,7 @@ log = logging.getLogger("workhorse.worker")
 
 # Seconds
 _WAIT_FOR_HANDOVER = 1.0  # A fresh worker waits this long for the old one to stop claiming.
-_PULSE_EVERY = 0.2  # A busy worker polls far more often.
+_PULSE_EVERY = 0.2  # A busy worker polls far more often than the supervisor needs to hear of it.
 _WAIT_FOR_A_FIRST_POLL = 5.0  # After TERM, a worker that hangs in connecting is given up. It holds no job yet.
 
 
@@ -140,7 +140,8 @@ class SupervisedWorker:
         sql = app._connect().store.sql
         sqlite_file, served = next(iter(sql.files()), None), assignment.sqlite_file
         if served and sqlite_file and sqlite_file != served and not os.path.exists(sqlite_file):
-            # A path inside a release leads to another file after each deploy.
+            # The SQLite file's path lies inside the release's folder, so a deploy has made it point at a file that does
+            # not exist. Going on would create an empty database, and strand the waiting jobs.
             raise Refused(
                 f"it would leave {served} behind for a new, empty database at {sqlite_file}:"
                 " name a file outside the releases, or create the new one with `workhorse db upgrade`"

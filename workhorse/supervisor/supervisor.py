@@ -350,7 +350,9 @@ class Supervisor:
         worker.has_booted, self._needs_first_boot = True, False
         placed = [seat.worker for seat in self._seats.values()]
         if worker not in placed:
-            worker.let_begin()  # It has been told to stop, and notices that once it goes on.
+            # This worker has lost its seat while it booted, and has been told to stop. It must be let past its wait for
+            # the handover to act on that.
+            worker.let_begin()
             return
         self._handover.begin(worker, is_last=all(one and one.has_booted for one in placed))
 

@@ -127,7 +127,7 @@ class Retiring(msgspec.Struct, frozen=True, tag=True):
 
 
 class Overrun(msgspec.Struct, frozen=True, tag=True):
-    """The worker has given up jobs that do not stop. Once it `is_leaving`, nothing else keeps it."""
+    """The worker has given up jobs that do not stop. With `is_leaving`, its other jobs are done, and it exits."""
 
     jobs: list[int]
     is_leaving: bool

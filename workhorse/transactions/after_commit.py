@@ -18,7 +18,9 @@ _LINGERS = _LONGEST_COMMIT = 1.0
 
 def after_commit(target: Any, *calls: Callable[[], None]) -> None:
     """`target` is a Session or a Connection. A call that is asked for twice in one transaction is made once."""
-    state = vars(target)  # A Connection's `info` belongs to the pooled connection, and outlives it.
+    # The calls are kept on the object itself. A Connection's `info` would not do: it belongs to the pooled connection,
+    # which goes on to other users.
+    state = vars(target)
     if _PENDING not in state:
         state[_PENDING] = {}
         event.listen(target, "commit" if isinstance(target, Connection) else "after_commit", _on_commit)
@@ -40,7 +42,11 @@ def _on_commit(target: Any) -> None:
 
 
 class _Watcher(forks.ForkAware):
-    """Waits in a thread for the commits of Connections, which have an event only for the moment before."""
+    """Makes calls after a Connection has committed.
+
+    SQLAlchemy has an event only for the moment before a Connection's commit. So a thread waits until the transaction is
+    no longer active.
+    """
 
     def __init__(self) -> None:
         self.after_fork_in_child()

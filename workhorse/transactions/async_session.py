@@ -57,7 +57,8 @@ def _async_bind(bind: Engine | Connection) -> AsyncEngine | AsyncConnection:
 
 
 class _AsyncEngine(AsyncEngine):
-    def __init__(self, sync_engine: Engine) -> None:  # SQLAlchemy's own insists on an async driver.
+    def __init__(self, sync_engine: Engine) -> None:
+        # SQLAlchemy's `__init__` is skipped, since it refuses a driver that is not async.
         self.sync_engine = sync_engine
 
 

@@ -27,7 +27,9 @@ def borrow(store: Store, session: Any) -> tuple[Connection, Store | None]:
         store.other_urls.add(url)
     outside: Store | None = store
     if not store.is_checked and store.sql.holds_write_lock(connection.connection.driver_connection):
-        # Our own connection would wait for the caller's lock. Tables made here go if the caller rolls back.
+        # The caller holds SQLite's write lock, so making the tables on our own connection would wait for ever. They are
+        # made in the caller's transaction instead. The store is not marked as checked, since a rollback would drop them
+        # again.
         outside = None if create_missing(conn) or not store.read(tables_are_ready) else store
     elif not store.is_checked:
         _aside(conn, lambda: store.check(create=True))
@@ -70,7 +72,8 @@ class _StoreAside:
 
 
 def _connection_of(session: Any, store: Store) -> sqlalchemy.Connection:
-    # A session with only `binds=` has no default connection.
+    # A session that was made with only `binds=` has no default connection, so we pick the bind that leads to the jobs'
+    # database.
     binds = [bind for bind in private_names.binds_of(session).values() if store.is_at(bind.engine.url)]
     return session.connection(bind_arguments={"bind": binds[0]} if binds else None)  # type: ignore[no-any-return]
 

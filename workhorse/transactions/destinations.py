@@ -74,7 +74,7 @@ class SharedTransaction(Destination):
 
     @abstractmethod
     def write(self, work: Callable[[Connection], T]) -> T:
-        """`work` must do no harm when it is repeated, as it is after a job's rollback."""
+        """Calls `work` in this transaction. It must be safe to repeat, as a job's rollback has it called again."""
 
     def change(self, work: Callable[[Connection], T]) -> T:
         return self.write(work)
@@ -83,7 +83,11 @@ class SharedTransaction(Destination):
         return self.write(work)
 
     def insert_batch(self, insert: Callable[[Connection, int | None], int]) -> None:
-        """`insert` returns the id of the row. When it is repeated, it is given that id if that is still ours."""
+        """Inserts a batch's row by calling `insert`, which returns the row's id.
+
+        After a rollback it may be called again. It is then given the earlier id to reuse, or None if the database may
+        have given that to another row.
+        """
         self.write(lambda conn: insert(conn, None))
 
     def is_same_as(self, other: "SharedTransaction") -> bool:
@@ -93,13 +97,17 @@ class SharedTransaction(Destination):
         return lock
 
     def begin_block(self) -> None:
-        """One of the two methods below follows, unless this raises."""
+        """Called as a batch's `with` block begins. Unless it raises, `keep_block` or `undo_block` follows."""
 
     def keep_block(self) -> None:
-        """If this raises, `undo_block` follows."""
+        """Called when the block ends without an error. If this raises, `undo_block` follows."""
 
     def undo_block(self, take_back: Callable[[Connection], None]) -> None:
-        """`take_back` deletes what the block has written, for a transaction that may yet commit."""
+        """Called when the block fails.
+
+        The transaction's owner may catch the error and commit anyway, so `take_back` deletes what the block has
+        written.
+        """
         with contextlib.suppress(exc.SQLAlchemyError, WorkhorseError):  # A broken transaction commits nothing anyway.
             self.write(take_back)
 
@@ -152,7 +160,9 @@ class OwnCommit(Destination):
             job.check_separate_enqueue(store)
         store.check(create=True)
         commit = partial(enqueue.commit, store, new, argument_list)
-        receipts = job.blocking(commit) if job else commit()  # It may wait for another async job's lock.
+        # The insert may wait for a lock that another async job holds. `blocking` keeps the loop running meanwhile, so
+        # that the other job can finish.
+        receipts = job.blocking(commit) if job else commit()
         if new.seems_due() and receipts[0].created:
             self.announce()
         return receipts
@@ -208,11 +218,13 @@ class InSession(BorrowedTransaction):
     async def call_async(self, function: Callable[[], T]) -> T:
         if self._async_session is None:
             return await self._thread.call(function)
-        async with self._turn:  # The tasks in a batch's block share the session.
+        async with self._turn:
+            # Several tasks in a batch's block may enqueue at once, but an async session allows only one call at a time.
             return await self._async_session.run_sync(lambda _: function())  # type: ignore[no-any-return]
 
     def refuse_if_async(self) -> None:
-        if self._async_session is not None and not in_greenlet():  # That is within its `run_sync`, or an event's hook.
+        if self._async_session is not None and not in_greenlet():
+            # In SQLAlchemy's greenlet, as within `run_sync` or an event's hook, synchronous calls do work.
             raise InvalidInput(
                 "an async session needs `await job.options(session=...).enqueue_async(...)`"
                 " and `async with app.batch(session=...)`, on its own event loop"
@@ -223,7 +235,11 @@ class InSession(BorrowedTransaction):
 
 
 class OwnTransaction(InSession):
-    """A batch's own transaction. It uses the application's pool, since ours may not idle in a transaction."""
+    """The transaction that a batch's block opens when it is in no other.
+
+    It stays open while the application's code runs. So it uses the application's pool, since the engine's own
+    connections must not sit idle in a transaction.
+    """
 
     commits_with_block = True
 

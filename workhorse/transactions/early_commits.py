@@ -31,7 +31,8 @@ class EarlyCommits:
         self._sql, self._raw, self._way_out = sql, raw, way_out
         self._mark: object = None
         self._culprit: str | None = None
-        self.suspect: str | None = None  # It was sent, and the connection has not been asked yet.
+        # A statement that may have committed, and after which `ask` has not checked the connection yet.
+        self.suspect: str | None = None
 
     def screen(self, text: str) -> bool:
         """Refuses a text that would commit. Returns whether it needs watching, since it might all the same."""
@@ -64,7 +65,10 @@ class EarlyCommits:
         return self._culprit is not None
 
     def raise_if_seen(self) -> None:
-        """It raises at each call, so that a job that swallows the error does not succeed."""
+        """Raises if a statement has committed early.
+
+        It raises at every call, so that a job that swallows the error still does not succeed.
+        """
         if self._culprit is not None:
             raise InvalidInput(
                 f"{self._culprit:.80} has ended the job's transaction early, so what the job wrote until then"

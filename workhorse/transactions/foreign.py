@@ -37,7 +37,8 @@ class ForeignTransactions(BorrowedTransaction):
     def _in_one_message(self, new: NewJob, arguments: str) -> list[Enqueued]:
         """Sends a job and its nudge together. Returns nothing if that cannot be done."""
         sql, options = self.store.sql, new.options
-        commits = not sql.combines_updates  # The message then is a transaction of its own.
+        # On MariaDB the message commits by itself, so it cannot be used inside an open transaction.
+        commits = not sql.combines_updates
         if not sql.has_insert_both or new.has_key or options.queue is None or options.delay:
             return []
         if commits and self.is_open:
@@ -121,14 +122,18 @@ class ForeignJobTransaction(Transaction):
         foreign, sql, self._is_nested = self._foreign, self._database.sql, self._foreign.is_open
         self._exits.enter_context(foreign.atomic())
         self._exits.callback(self._let_go)
-        foreign.after_commit(self._note_commit)  # It comes before the job's own calls, which may raise.
+        # This is registered before the job's own `on_commit` calls. One of those may raise, and we must still know that
+        # the commit has happened.
+        foreign.after_commit(self._note_commit)
         with foreign.borrow(writes=False) as conn, self._changing:
             self._gate.refuse_if_aborted()
             self._raw, self._mark = conn.raw, sql.mark_session(conn.sqlalchemy.connection, self._label)
         self._early_commits = EarlyCommits(sql, conn.raw, way_out="atomic=False")
         forks.keep_from_children(sql.socket_of(conn.raw))
         if sql.single_writer and not self._is_nested:
-            # It begins at its first write. Before that it would block all writers, or read a snapshot that goes stale.
+            # On SQLite, the transaction that `atomic()` has begun is ended here, and `_may_send` begins it again at the
+            # job's first write. Begun any earlier, it would either block all other writers, or read a snapshot that is
+            # too old to write from.
             conn.raw.rollback()
         self._exits.enter_context(foreign.around_statements(self._guard))
 

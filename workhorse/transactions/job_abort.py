@@ -65,7 +65,10 @@ def interrupt(database: Database, raw: Any) -> None:
 
 
 class Abort:
-    """Works in a thread of its own, since the server or the job's statement may be slow to answer."""
+    """Ends a job's transaction from outside, and so frees its locks.
+
+    It works in a thread of its own, since the server or the job's statement may be slow to answer.
+    """
 
     def __init__(self, database: Database, raw: Any, gate: Gate, cursors: Iterable[Any], mark: str | None) -> None:
         self._database, self._raw, self._gate, self._cursors, self._mark = database, raw, gate, cursors, mark
@@ -82,7 +85,11 @@ class Abort:
             self._thread.join(_WAIT_FOR_SERVER if self._can_cut else None)
 
     def _end_session(self) -> None:
-        """Ends the session on the server, which notices no cut while it runs a statement or waits for a lock."""
+        """Has the server end the job's session.
+
+        Cutting our end of the socket is not enough. The server does not notice that while it runs a statement or waits
+        for a lock, and would keep the job's locks meanwhile.
+        """
         give_up_at = time.monotonic() + PATIENCE
         while self._mark:
             try:
@@ -94,7 +101,8 @@ class Abort:
 
     def _roll_back(self) -> None:
         sql, raw = self._database.sql, self._raw
-        interrupt(self._database, raw)  # The job may be in a statement that it sent past the gate.
+        # The job may be running a statement straight on the driver's connection, which the gate does not count.
+        interrupt(self._database, raw)
         self._gate.shut(lambda: interrupt(self._database, raw))
         for cursor in list(self._cursors):  # While a result is open, SQLite would interrupt the rollback too.
             cursor.close()

@@ -51,7 +51,8 @@ class JobConnection:
         self._engine, self._sql, self._waiting = database.engine, database.sql, waiting
         self._pooled: Any = waiting.blocking(lambda: acquire(database, waiting.raise_if_cancelled))
         self._raw: Any = self._pooled.dbapi_connection
-        self._cursors: weakref.WeakSet[JobCursor] = weakref.WeakSet()  # Their results stand in a write's way.
+        # Cursors with unread rows, which must be read before the next write; see `_detach_cursors`.
+        self._cursors: weakref.WeakSet[JobCursor] = weakref.WeakSet()
         self._early_commits = EarlyCommits(self._sql, self._raw, way_out="transaction=False")
         self.gate = Gate(waiting.refuse_if_left_behind)
         self._mark: str | None = None
@@ -146,13 +147,19 @@ class JobConnection:
                 self._cursors.add(cursor)
             if self.observer and starts_with(("ROLLBACK",)).match(text):
                 self.observer.rolled_back(wholly=False)
-            if is_suspect and not cursor.description:  # Asking would discard a procedure's further results.
+            if is_suspect and not cursor.description:
+                # If the statement has returned rows, the check waits for the next statement. Sending it now would
+                # discard a procedure's further results.
                 self._look_for_early_commit()
                 self._early_commits.raise_if_seen()
         return result
 
     def allow_unseen_statements(self, sender: str) -> None:
-        """Prepares for statements that go past `run`, such as COPY: from now on a commit sets its savepoint at once."""
+        """Prepares for statements that the job sends straight through the driver, such as COPY.
+
+        A `commit` normally sets its savepoint just before the next statement. We would not see that statement coming
+        any more, so from now on it sets the savepoint at once.
+        """
         with self.gate:
             self._sees_every_statement = False
             self.prepare_for("SELECT")
@@ -232,7 +239,11 @@ class JobConnection:
                 self.observer.rolled_back(wholly=wholly)
 
     def invalidate(self, error: BaseException | None = None) -> None:
-        """SQLite would keep the write lock of a closed connection for as long as one of its cursors lives."""
+        """Throws the connection away.
+
+        On SQLite it closes the cursors and rolls back first, since a closed connection would keep the write lock for as
+        long as one of its cursors lives.
+        """
         if self._sql.single_writer:
             for cursor in list(self._cursors):
                 cursor.close()

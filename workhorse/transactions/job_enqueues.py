@@ -33,7 +33,9 @@ class _Entry:
     write: Callable[["_Entry"], object]  # It notes the rows that it has made in `ids`, and uses those ids again.
     goes_with_rollback: bool
     table: Table = jobs
-    ids: Sequence[int] | None = None  # With none, it has only changed rows, and is repeated after every rollback.
+    # The rows that it has inserted. An entry that only changes rows has none, so we cannot check whether a rollback has
+    # undone it, and it is repeated after every one.
+    ids: Sequence[int] | None = None
     is_reserved: bool = False
 
 
@@ -90,7 +92,9 @@ class JobEnqueues:
             try:
                 self._prepare_to_write()
                 return change(self.conn)
-            finally:  # It fails in a transaction that is broken, and is then due after the rollback.
+            finally:
+                # The entry is kept even if the write has failed, as it does in a broken transaction. It is then made
+                # again after the job's rollback.
                 self._keep(entry)
 
         self.any_due = True

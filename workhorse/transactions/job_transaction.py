@@ -39,7 +39,9 @@ def write_success(conn: Connection, claim: Claim, result: str | None, *, may_com
     """Writes the job's end in its own transaction. If the last write can carry the commit, it returns that call."""
     if result is not None:
         result_rows.write(conn, [(claim, result)])
-    if claim.queue is not None:  # This snapshot may be too old to settle the queue.
+    if claim.queue is not None:
+        # The job's queue now has a free slot. This transaction's snapshot may be too old to settle it correctly, so a
+        # nudge leaves that to a worker's next poll.
         nudges.add(conn, [claim.queue], claim.priority)
     if may_commit and conn.direct and conn.sql.commits_with_update:
         return lambda: _insist(finish.succeed_and_commit(conn, claim))
@@ -99,7 +101,9 @@ class JobTransaction(Transaction):
 
     def enqueues(self, in_session: bool) -> JobEnqueues:
         self._stand_in.gate.refuse_if_aborted()
-        if in_session:  # A session that has not begun would pass on no rollback.
+        if in_session:
+            # This makes the session begin. Until it has, its `rollback` would not reach our connection, and so would
+            # not undo the enqueue.
             self.open_session().connection(bind_arguments={"bind": self._stand_in.connection})
         self._enqueues = self._enqueues or JobEnqueues(self._database, self._stand_in)
         return self._enqueues
@@ -141,7 +145,8 @@ class JobTransaction(Transaction):
         stand_in = self._stand_in
         stand_in.prepare_for("UPDATE")
         conn = self._database.borrow(stand_in.connection, past_its_hooks=True)
-        # A session's other database may commit first, so there the claim is checked ahead.
+        # If the session also writes to another database, that may commit before ours. So the success is written now and
+        # not with the commit, and a lost claim is found before either commits.
         stand_in.real_commit = write_success(conn, claim, result, may_commit=not self._uses_other_database)
 
     def close(self) -> None:

@@ -46,7 +46,9 @@ class PlainSession(Transaction):
             self._wait_aside(connection, _CONNECTION_CALLS)
 
     def _note_transaction(self, _session: object, transaction: Any) -> None:
-        if transaction.parent is None:  # `with session.begin()` ends it without a call on the session.
+        if transaction.parent is None:
+            # `with session.begin()` commits through the transaction object, past the session's methods that we have
+            # wrapped. So its methods are wrapped too.
             self._wait_aside(transaction, ("commit", "rollback"))
 
     def _wait_aside(self, target: object, methods: Iterable[str]) -> None:

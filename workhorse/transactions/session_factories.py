@@ -17,7 +17,11 @@ def async_class(factory: object) -> Any:
 
 
 def new_session(factory: object, database: Database, **bind: Any) -> "Session":
-    """Of an `async_sessionmaker` it takes all but the engines, whose drivers work only on their own loop."""
+    """Makes a synchronous session, from any kind of factory.
+
+    From an `async_sessionmaker` it takes the options, but not the engines: an async driver's connections work only on
+    the event loop that opened them.
+    """
     (maker, given), kind = _taken_apart(factory), async_class(factory)
     if kind is None:
         return maker(**given | bind)  # type: ignore[no-any-return]
@@ -30,7 +34,11 @@ def new_session(factory: object, database: Database, **bind: Any) -> "Session":
 
 
 def _taken_apart(factory: object) -> tuple[Any, dict[str, Any]]:
-    """Returns what makes a new session, and its arguments. Async jobs would share a `scoped_session`'s own."""
+    """Returns what makes a new session, and its arguments.
+
+    A `scoped_session` is unwrapped to its own factory. It keeps one session for each thread, and all async jobs run in
+    one thread, so they would share it.
+    """
     if isinstance(factory, partial) and not factory.args:
         return factory.func, factory.keywords
     return getattr(factory, "session_factory", factory), {}

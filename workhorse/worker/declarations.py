@@ -40,7 +40,11 @@ class Declarations:
         return msgspec.structs.replace(profile, job_names=profile.job_names - given_up, parameters=self._parameters)
 
     def write_schedules(self) -> None:
-        """Also notes this start, which must be before the worker has its row, and before a schedule fires."""
+        """Notes this start in the history, and writes the schedules.
+
+        Call it before the worker has its row and before any schedule fires. An outage that this start ends is
+        recognised by there being no live worker.
+        """
         dead_after = self._context.settings.dead_after
         self._context.store.write(recorder.note_start, self._declared, dead_after, patience=_START_PATIENCE)
         self._write_schedules(self._declared, self._declared.schedules, _START_PATIENCE)

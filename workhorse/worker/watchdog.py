@@ -29,7 +29,8 @@ log = logging.getLogger("workhorse.worker")
 TICK = 0.1  # Seconds
 
 _MOST_FRAMES = 15
-_HEAD_START = 0.5  # Seconds in which the job's own transaction is ended, before its other connections are.
+# Seconds. A job that is given up has its own transaction ended first, and its other connections this much later.
+_HEAD_START = 0.5
 
 
 class Watchdog:

@@ -204,7 +204,8 @@ class Worker:
         try:
             while not (self._booted.wait(0.25) or self._is_overdue):
                 pass
-        except BaseException:  # After Ctrl-C, nobody would be left to stop it.
+        except BaseException:
+            # If the wait is interrupted, as by Ctrl-C, the worker would boot and run on with nobody to stop it.
             self.request_stop()
             raise
         if self._crash and not self._poller:
@@ -244,7 +245,8 @@ class Worker:
         tasks_by_thread = [
             [Periodic("watchdog", watchdog.look, TICK), Periodic("overruns", overruns.look, 5 * TICK)],
             *duties.by_thread(),
-            # The first look waits, because what has waited for a worker is about to be done.
+            # The first look is delayed. Jobs that have waited for a worker are about to run, and should not cause an
+            # alert just before they do.
             [
                 Periodic("alerts", self._alerter.look, beat_every, first_in=beat_every),
                 Periodic("outbox", self._alerter.dispatch, beat_every, first_in=beat_every),
@@ -266,7 +268,9 @@ class Worker:
             finishing.set()
             for thread in threads:
                 thread.join(GRACE)
-            with contextlib.suppress(DatabaseError):  # It still beats meanwhile, or it would find itself stalled.
+            with contextlib.suppress(DatabaseError):
+                # The heartbeat goes on during this last work, or the alerts' last look would find this very worker
+                # stalled.
                 poller.scheduler.tally()
                 duties.finish()
                 if until_idle:
@@ -290,7 +294,8 @@ class Worker:
         profile = msgspec.structs.replace(self._profile, abandoned=poller.abandoned(), unfit_lanes=unfit)
         profile = msgspec.structs.replace(profile, notifier_error=self._context.hub.why_down)
         profile = msgspec.structs.replace(profile, given_up=self._overruns.given_up(), restarts=self.restarts)
-        # Of a supervisor's workers, only the extra ones leave the stored declarations alone.
+        # An extra worker is one that the supervisor has added for the load. It can be told from the others by not
+        # rewriting the stored declarations.
         profile = msgspec.structs.replace(profile, is_extra=self._slot is not None and not self._rewrite)
         state = "draining" if self.stopping.is_set() else "running"
         status = {"state": state, "memory_mb": self._health.memory_mb, "error": poller.error}
@@ -330,7 +335,9 @@ class Worker:
             self._context.store.check(create=True)
             self._register()
         except DatabaseError as error:
-            if self._slot and not isinstance(error, Contention):  # Under a supervisor, nobody may see it fail.
+            if self._slot and not isinstance(error, Contention):
+                # Under a supervisor no caller sees this error, and the database cannot record it. So it is sent as an
+                # alert.
                 self._alerter.announce_outage(error)
             raise
         self._tallying = Tallying()

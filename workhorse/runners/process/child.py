@@ -104,7 +104,7 @@ class Child:
     def take_dump(self) -> str:
         text = os.pread(self._dump.fileno(), 100_000, 0).decode(errors="replace")
         self._dump.truncate(0)
-        self._dump.seek(0)  # The child writes at the same position.
+        self._dump.seek(0)  # The child shares this file position with us, so its next dump begins at the start too.
         return text
 
     def read_stack(self) -> Frames:
@@ -116,7 +116,9 @@ class Child:
             self.line.say("stack")
             with contextlib.suppress(Empty):
                 return self.stacks.get(timeout=_WAIT_FOR_STACK)
-            with contextlib.suppress(ProcessLookupError):  # C code holds the GIL, which the dump does not need.
+            with contextlib.suppress(ProcessLookupError):
+                # The child did not answer, perhaps because C code holds the GIL. This signal makes `faulthandler` write
+                # the stack, which works without the GIL.
                 os.kill(self.pid, DUMP_STACK)
             time.sleep(_WAIT_FOR_STACK)
             main_thread = self.take_dump().strip().rpartition("\n\n")[2]

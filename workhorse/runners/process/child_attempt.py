@@ -78,7 +78,7 @@ class ChildAttempt(Attempt):
         signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)
 
     def _guest(self) -> None:
-        """The worker admits and concludes the attempt."""
+        """Returns None: a guest's `admit` and `conclude` run in the worker, and must not run again in the child."""
 
     def _raise_if_due(self) -> None:
         """Raises the stop once, and only in the job's own code. A coroutine that waits is cancelled instead."""
@@ -105,7 +105,7 @@ class ChildAttempt(Attempt):
                 self._raise_if_due()
 
     def blocking(self, call: Callable[[], T], abort: Callable[[], None] | None = None) -> T:
-        """A stop ends a statement on the server too, where it would else go on with its locks."""
+        """Makes a call that may wait. A stop calls `abort`, or the server would go on with it and keep its locks."""
         if abort is None or portal.is_inside():
             return portal.blocking(call, abort)
         with self._shielded():

@@ -45,7 +45,7 @@ class Pool:
         with self._changed:
             while True:
                 raise_if_unwanted()
-                # The last to have worked comes first, so that the others grow old and go.
+                # The child that worked last is preferred, so that spare ones stay idle long enough to be ended.
                 if child := next(filter(self._is_usable, reversed(self._idle)), None):
                     self._idle.remove(child)
                     return child
@@ -93,7 +93,9 @@ class Pool:
             raise ProcessFailed(f"the job's process cannot start: {error}") from None
         try:
             obstacle = self._boot(child, raise_if_unwanted)
-            self._refuse_other_code()  # A deploy may have come in between, and may be why it has failed.
+            # Files may have changed while the child started. It would then run other code, or have failed for that
+            # reason, so this check comes before its own error.
+            self._refuse_other_code()
             if obstacle:
                 raise ProcessFailed(f"the job's process cannot start: {obstacle}")
         except BaseException:

@@ -81,7 +81,10 @@ def _modules(registry: Registry, homes: set[str]) -> list[Module]:
 
 
 def _places_of_app(registry: Registry, modules: list[Module]) -> list[str]:
-    """There are several, since a name that the program has set while it ran is missing in the child."""
+    """Lists where the child may find the application, as module:attribute.
+
+    It gets all that we know of, since a variable that the program has set while it ran will not exist in the child.
+    """
     variables = [
         f"{module.name}:{name}"
         for module in modules

@@ -30,7 +30,8 @@ def describe(passage: Passage) -> dict[str, Any]:
 def replay(parts: dict[str, Any], attempt: Attempt) -> None:
     record = logging.makeLogRecord(parts["fields"])
     logger, token = logging.getLogger(record.name), running.set(attempt if parts["is_the_jobs"] else None)
-    with contextlib.suppress(Exception):  # What a filter could not look at may hold a secret.
+    with contextlib.suppress(Exception):
+        # If a filter raises, the record is dropped, since that filter may be there to remove secrets.
         if verdict := parts["is_filtered"] or logger.filter(record):
             _hand_on(Passage(logger, verdict if isinstance(verdict, logging.LogRecord) else record), parts["handlers"])
     running.reset(token)

@@ -46,7 +46,8 @@ class ProcessRunner:
     def __init__(self, context: Context, presence: Callable[[], int | None]) -> None:
         self._context, self._presence = context, presence
         self._making = threading.Lock()
-        # The pool notes what the code is like, so it is made as early as the need for it is known.
+        # A new pool takes checksums of the source files, to notice later changes. So it is made now if any job needs
+        # it, while the files still match the code that was imported.
         is_needed = any(job.in_process for job in context.registry.jobs.copy().values())
         self._pool = Pool(context, presence) if is_needed else None
 
@@ -72,8 +73,11 @@ class ProcessRunner:
 
 
 def run_in_child(attempt: Attempt, pool: Pool, presence: Callable[[], int | None]) -> Outcome:
-    attempt.stopper.suspended_for = math.inf  # The timeout starts with the job's code.
-    attempt.stopper.interrupt = lambda: None  # This says that it can be ended. The thread looks for a stop by itself.
+    # Starting a child must not count towards the timeout. This holds the timeout off until the child says "began".
+    attempt.stopper.suspended_for = math.inf
+    # Having an interrupt marks the job as one that can be ended, so it never counts as abandoned. It need do nothing,
+    # since this thread checks for a stop itself, in `_steer`.
+    attempt.stopper.interrupt = lambda: None
     try:
         if attempt.claim.is_late:
             attempt.context.callbacks.check_lateness(attempt.id)
@@ -88,7 +92,8 @@ def run_in_child(attempt: Attempt, pool: Pool, presence: Callable[[], int | None
 def _raise_if_unwanted(attempt: Attempt) -> None:
     if attempt.stopper.reason is None:
         return
-    # Only the worker's shutdown is a timeout before the job's code has begun, and the job is not to blame for that.
+    # The job's own timeout has not started yet, so a `JobTimeout` here comes from `shutdown_timeout`. The job is not to
+    # blame for that, and goes back to waiting.
     is_shutdown = isinstance(attempt.stopper.reason, JobTimeout) and attempt.context.stopping.is_set()
     raise NeverBegan if is_shutdown else attempt.stopper.reason
 
@@ -112,7 +117,9 @@ class _Visit:
             was_idle = bool(child.idle_since)
             if self._may_reuse and not child.uses_more_than(self._context.settings.max_worker_memory_mb):
                 self._pool.give_back(child)
-            else:  # What it has left undone may hold locks, so the outcome waits for its end.
+            else:
+                # The child may have left a transaction open. We wait for its end before the outcome is written, so that
+                # its locks are free by then.
                 child.close()
         if outcome or (was_idle and not self._has_begun):
             return outcome
@@ -179,7 +186,8 @@ class _Visit:
             # The successor of a suspended job may be running already, so this one must not wake up.
             child.guard.channel.send(0 if attempt.stopper.lost_at and attempt.stopper.suspended_at else GRACE)
             child.line.say("stop", type(reason).__name__, str(reason))
-        if not self._has_begun:  # The child may never begin it.
+        if not self._has_begun:
+            # A child that has not begun the job cannot be told to stop it, so the guard ends the child after the grace.
             child.guard.channel.send(GRACE)
         if self._had_presence and self._presence() is None:  # Another worker may soon take the job over.
             self._had_presence = False

@@ -39,7 +39,11 @@ class Server(Notifier):
     """Performs what the worker sends. It also passes wake-ups to the worker, which has the settings' notifier."""
 
     def __init__(self, line: Line) -> None:
-        """Make it before the application is imported, whose threads must inherit the blocked signal."""
+        """Make it before the application is imported.
+
+        It blocks the signal that asks for a stack, and threads that the import starts must inherit that. Only the
+        thread in `_listen` may receive the signal.
+        """
         signal.pthread_sigmask(signal.SIG_BLOCK, [DUMP_STACK])
         self._line = line
         self._pid = os.getpid()
@@ -63,7 +67,9 @@ class Server(Notifier):
         context.callbacks = _WorkersCallbacks(context, self)
         leftovers.watch_pools(running)
         log_tap.add_reader(self._send_record)
-        if logging.lastResort:  # The worker may have a handler for the record.
+        if logging.lastResort:
+            # During an attempt, records go to the worker, which may have a handler for them. Python's fallback to
+            # stderr would then print them a second time.
             logging.lastResort.addFilter(lambda _: self._attempt is None or os.getpid() != self._pid)
         Lifespan(context, lambda: self._claims.put(None)).run(lambda: self._work(jobs))
 

@@ -24,7 +24,7 @@ class Tidying:
     def __init__(self) -> None:
         self._folder = current_folder()
         self._environment, self._raw_environment = dict(os.environ), dict(private_names.raw_environment())
-        gc.unfreeze()  # The search would miss all that the imports have made.
+        gc.unfreeze()  # `gc.get_objects` leaves out frozen objects, and all that the imports have made is frozen.
         self._locals = {id(one): (one, _harmless_values(one)) for one in _thread_locals()}
         gc.freeze()
 
@@ -70,6 +70,7 @@ def _thread_locals() -> list[threading.local]:
 
 
 def _harmless_values(local: threading.local) -> dict[str, object]:
-    with contextlib.suppress(Exception):  # The first look runs its `__init__`.
+    with contextlib.suppress(Exception):
+        # Reading a thread-local for the first time in a thread runs its `__init__`, which may raise.
         return {name: value for name, value in vars(local).items() if not leftovers.may_hold_locks(value)}
     return {}

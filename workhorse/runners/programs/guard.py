@@ -186,7 +186,11 @@ class Guard:
         self._kill_at = min(self._kill_at, time.monotonic() + (self._request["grace"] if grace is None else grace))
 
     def _let_it_end(self) -> None:
-        """Waits out the grace for a job's process. A TERM to its programs now would pass for their own failure."""
+        """Waits until a job's process has ended, or its grace is over.
+
+        No TERM goes out meanwhile. The job would see the programs that it has started die, and report that as their
+        failure in place of its timeout or cancel.
+        """
         while self._return_code is None and (left := self._kill_at - time.monotonic()) > 0:
             self._resume()
             self._wait(left)
@@ -204,7 +208,11 @@ class Guard:
             self._wait(_LOOK_EVERY)
 
     def _family(self) -> list[psutil.Process]:
-        """Lists the command and all it has started. It comes first, so that a shell cannot go on to its next line."""
+        """Lists the command and all that it has started.
+
+        The command comes first, so that it gets a signal before its children do. A shell would otherwise see its child
+        end, and go on to its next line.
+        """
         found = find(lambda process: process.ppid() == os.getpid() or os.getsid(process.pid) == os.getpid())
         others = [process for process in found if process.pid != self._sentinel.pid]
         return sorted(others, key=lambda process: (process.pid != self._command.pid, process.pid))

@@ -19,7 +19,8 @@ from workhorse.runners.programs.line import Line, python_running, readable
 MARK = "WORKHORSE_RUN_TOKEN"
 _LOOK_EVERY_MS = 100
 _READ_SIZE = 65_536
-# These empty the largest pipe. There is a limit, since what the command left running may write for ever.
+# This many reads empty the largest pipe. We do not read to its end, since a program that the command has left running
+# may write for ever.
 _READS_AFTER_THE_END = 16
 
 
@@ -106,7 +107,8 @@ class GuardProcess:
             self._end_of_output = (self._end_of_output + text)[-1_000:]
 
     def _is_orphan(self, process: psutil.Process) -> bool:
-        # The guard is not waited for yet, so no other session can have got its id.
+        # The guard's pid is also its session's id. We have not collected its exit status yet, so the system cannot have
+        # given that pid to another process.
         return os.getsid(process.pid) == self._process.pid or process.environ().get(MARK) == self.mark
 
 
