@@ -49,10 +49,11 @@ VERBS = {
     **dict.fromkeys(("schedules.pause", "schedules.resume"), "pause_or_resume"),
     **dict.fromkeys(("queues.set", "queues.unset"), "override_or_unset"),
     **dict.fromkeys(("schedules.run", "schedules.run_range"), "run_a_schedule"),
-    "schedules.forget": "forget_a_schedule",
+    **dict.fromkeys(("schedules.set", "schedules.set_async", "schedules.set_time"), "run_a_schedule"),
+    **dict.fromkeys(("schedules.forget", "schedules.remove", "schedules.remove_async"), "forget_a_schedule"),
 }
 ONLY_READ = {"get", "list", "count", "count_affected", "detail", "stack", "results", "busiest", "slowest", "paused"}
-ONLY_READ |= {"preview", "preview_undo", "search", "preview_resume", "past_runs"}
+ONLY_READ |= {"preview", "preview_undo", "search", "preview_resume", "past_runs", "notable", "applications"}
 
 ENDINGS = [
     *[Ending("failed")] * 3,

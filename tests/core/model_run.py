@@ -3,6 +3,7 @@
 No worker runs, so there is no sweep: whatever makes a job runnable must itself see that it gets its turn.
 """
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -299,12 +300,22 @@ class Run:
         drawn = draw.options(self.dice, without=(*KEYS, *MOMENTS, "delay"))
         rules = {"cron": "* * * * *", "timezone": "UTC", "overlap": SCHEDULES[key]}
         rules["expires_after"] = drawn.get("expires_after")
-        options = msgspec.structs.replace(JobOptions().updated(drawn), expires_after=None)
-        declaration = schedules.declare(NAMES[0], '{"change":0}', options, rules)
-        self.store.write(lambda conn: schedule_rows.declare(conn, {key: declaration}, rewrite=True))
+        if self.chance(0.5):
+            drawn = {name: drawn[name] for name in drawn.keys() & schedules.ScheduleOptions.__annotations__}
+            self.in_either_manner("set", key, NAMES[0], params={"change": 0}, **drawn | rules | {"cron": "@yearly"})
+            self.app.schedules.set_time(key, cron=rules["cron"])
+        else:
+            options = msgspec.structs.replace(JobOptions().updated(drawn), expires_after=None)
+            declaration = schedules.declare(NAMES[0], '{"change":0}', options, rules)
+            self.store.write(lambda conn: schedule_rows.declare(conn, {key: declaration}, rewrite=True))
         self.declared[key] = self.meant(drawn)
         self.model.alone |= {key} - {"crowded"}
         self.tell("schedule", key, drawn)
+
+    def in_either_manner(self, verb, *arguments, **options):
+        if self.chance(0.5):
+            return getattr(self.app.schedules, verb)(*arguments, **options)
+        return asyncio.run(getattr(self.app.schedules, f"{verb}_async")(*arguments, **options))
 
     @step(2)
     def run_a_schedule(self):
@@ -345,7 +356,10 @@ class Run:
     @step(0.3)
     def forget_a_schedule(self, key=None):
         if self.declared.pop(key := key or self.dice.choice(list(SCHEDULES)), None) is not None:
-            self.app.schedules.forget(key)
+            if self.app.schedules.get(key).set_at_run_time and self.chance(0.7):
+                assert self.in_either_manner("remove", key)
+            else:
+                self.app.schedules.forget(key)
             self.model.alone.discard(key), self.model.paused.pop(key, None)
             self.tell(key)
 

@@ -9,10 +9,11 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
-from sqlalchemy import Select, case, delete, exists, func, insert, select, update
+from sqlalchemy import Select, bindparam, case, delete, exists, func, insert, select, update
 
 from workhorse.core.expressions import job
 from workhorse.db.connection import BATCH, Connection, batches
+from workhorse.db.dialects.base import Dialect
 from workhorse.history.records import MADE_UP, MISSED, NOT_FIRED, OUTAGE, Dropped, Run
 from workhorse.model.states import EXPIRED, SUCCEEDED, state_of
 from workhorse.model.text import MAX_NAME, storable
@@ -28,6 +29,7 @@ _HOUR = 60 * MINUTE
 # A timeline with more entries than this has them merged into so many slices of time.
 _MOST_ENTRIES, _SLICES = 5_000, 100
 _MOST_DROPPED = 5_000
+_LATEST_LOOKED_AT = 100
 # What `_record` takes, in its order. `JOB_COLUMNS` are the same of a job's row.
 _ENTRY = ("schedule", "occurrence", "outcome", "job_id", "started_at", "finished_at", "reason")
 _COLUMNS = (*(row[name] for name in _ENTRY), row.duration, row.amount, row.last_occurrence)
@@ -182,12 +184,16 @@ def crowded(conn: Connection) -> list[str]:
     Of those that were set at run time, it looks only at the ones with the latest entries, since these run most often.
     """
     declared = conn.sql.using(select(schedules.c.name).where(schedules.c.look_at.is_(None)), by_look)
-    latest = select(row.schedule).order_by(row.id.desc()).limit(BATCH)
+    latest = select(row.schedule).order_by(row.id.desc()).limit(_LATEST_LOOKED_AT)
     keys = sorted({key for query in (declared, latest) for key in conn.execute(query).scalars()})
-    # With `is_merged` in the WHERE, PostgreSQL would go through the entries of all schedules.
-    apart = func.count() - func.sum(row.is_merged)
-    query = select(row.schedule).group_by(row.schedule).having(apart > KEPT_APART * 3 // 2)
-    return [key for batch in batches(keys) for key in conn.execute(query.where(row.schedule.in_(batch))).scalars()]
+    # With a list of keys and stale statistics, PostgreSQL would go through the entries of all schedules.
+    return [key for key in keys if conn.rows(_count_apart, key=key)[0][0] > KEPT_APART * 3 // 2]
+
+
+def _count_apart(sql: Dialect) -> Any:
+    return select(func.count()).where(
+        row.is_merged == const(0), row.schedule == bindparam("key", type_=row.schedule.type)
+    )
 
 
 def merge_old(conn: Connection, key: str) -> bool:
