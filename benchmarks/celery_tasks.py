@@ -54,7 +54,7 @@ def parse_arguments():
     for flag, choices in (("--shape", SHAPES), ("--only", SYSTEMS)):
         parser.add_argument(flag, choices=choices, nargs="+", action="extend", help="default: all")
     parser.add_argument("--runs", type=int, default=1, help="runs to take the median of (default: 1)")
-    parser.add_argument("--seconds", type=float, default=5, help="about how long each drain lasts (default: 5)")
+    parser.add_argument("--seconds", type=float, default=4, help="about how long each drain lasts (default: 4)")
     return parser.parse_args()
 
 

@@ -59,6 +59,13 @@ assert result.get(timeout=300) == [7]
 assert TaskResult.objects.get(task_id=result.id).task_name == "celery.accumulate"
 """
 
+SCHEDULE_IN_A_TABLE = """
+from django_celery_beat.models import IntervalSchedule, PeriodicTask
+
+daily = IntervalSchedule.objects.create(every=1, period="days")
+PeriodicTask.objects.create(name="tidy up", task="post_office.tasks.cleanup_mail", interval=daily)
+"""
+
 
 class MailServer:
     """It turns the first mails away, with an answer that asks for another try."""
@@ -133,7 +140,7 @@ def run_post_office(folder):
             app.autodiscover_tasks()
             """,
         )
-        site.set('INSTALLED_APPS += ["post_office", "django_celery_results", "workhorse.django"]')
+        site.set('INSTALLED_APPS += ["post_office", "django_celery_beat", "django_celery_results", "workhorse.django"]')
         site.set(f'EMAIL_HOST, EMAIL_PORT, POST_OFFICE = "127.0.0.1", {smtp.port}, {{"CELERY_ENABLED": True}}')
         site.set(f'CELERY_BROKER_URL, CELERY_RESULT_BACKEND, CELERY_RESULT_EXTENDED = "{NO_BROKER}", "django-db", True')
         site.set('WORKHORSE_CELERY_APP = "mysite.celery:app"')
@@ -142,6 +149,8 @@ def run_post_office(folder):
         site.manage("shell", "-v0", "-c", USE_POST_OFFICE, timeout=PATIENCE)
         ended(Workhorse(url), "post_office.tasks.send_queued_mail")
         assert len(smtp.mails) == 1 and "Our news" in smtp.mails[0]
+        site.shell(SCHEDULE_IN_A_TABLE)
+        assert "would never run, such as 'tidy up'" in site.manage("workhorse", "run", "--dry-run", status=1)
     print("django-post-office sends a mail, and django-celery-results stores a result.")
 
 

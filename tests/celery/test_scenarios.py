@@ -36,15 +36,15 @@ def run_scenarios(shop, worker, at_least):
 def test_under_celerys_own_worker(shop, own_redis):
     shop.env |= {"SHOP_BROKER": own_redis, "SHOP_BACKEND": own_redis}
     worker = shop.start("-A", "shop.main:celery", "worker", "--beat", "-Q", "celery,mail", program="celery")
-    run_scenarios(shop, worker, at_least=38)
+    run_scenarios(shop, worker, at_least=40)
 
 
 def test_under_workhorse(shop, app, url):
     shop.env["SHOP_DATABASE"] = url
-    run_scenarios(shop, shop.start("run", "--app", "shop.main:app", "--queue", "celery,mail"), at_least=38)
+    run_scenarios(shop, shop.start("run", "--app", "shop.main:app", "--queue", "celery,mail"), at_least=40)
 
 
 @pytest.mark.databases("sqlite")
 def test_under_workhorse_with_threads_and_the_users_backend(shop, url, own_redis):
     shop.env |= {"SHOP_DATABASE": url, "SHOP_BACKEND": own_redis, "SHOP_POOL": "threads"}
-    run_scenarios(shop, shop.start("run", "--app", "shop.main:app", "--queue", "celery,mail"), at_least=33)
+    run_scenarios(shop, shop.start("run", "--app", "shop.main:app", "--queue", "celery,mail"), at_least=35)

@@ -9,7 +9,6 @@ from typing import Any, get_args
 
 import msgspec
 from celery import Celery, signals
-from celery.app.task import Context
 from celery.result import denied_join_result
 from kombu.exceptions import EncodeError
 from kombu.utils.imports import symbol_by_name
@@ -21,6 +20,7 @@ from workhorse.celery.backend import Backend
 from workhorse.celery.endings import current_run
 from workhorse.celery.messages import Message
 from workhorse.celery.tasks import HOSTNAME, TaskDefinition
+from workhorse.core import job_queries
 from workhorse.db.connection import Connection
 from workhorse.handles import as_child, hooked
 from workhorse.host import private_names
@@ -127,7 +127,7 @@ class Installation:
     def _revoke(self, task_id: str, terminate: bool) -> None:
         access, actor = self._access, current_actor()
 
-        def revoke(conn: Connection) -> job_actions.LockedJob | None:
+        def revoke(conn: Connection) -> Job | None:
             """Returns the job if it is cancelled. The note stops a step that is not sent yet, or a retry."""
             found = state_rows.job_of(conn, task_id)
             targets = job_actions.lock(conn, [found.id]) if found else []
@@ -135,24 +135,26 @@ class Installation:
                 return None
             if targets and (terminate or targets[0].phase in WAITING):
                 job_actions.apply(conn, "cancel", targets, actor)
-                return targets[0]
+                return job_queries.get(conn, [targets[0].id], whole=True)[0]
             state_rows.write(conn, "revoked", task_id, actor)
             return None
 
         if public_ids.is_possible(task_id):
-            cancelled = access.write(revoke, in_transaction=access.is_uncommitted(task_id))
-            if cancelled:
+            job = access.write(revoke, in_transaction=access.is_uncommitted(task_id))
+            if job:
                 access.link.announce()
-                self._announce_revoked(cancelled.name, task_id, "revoked", with_signal=cancelled.phase in WAITING)
+                self._announce_revoked(job, "revoked", with_signal=job.phase in FINISHED)
 
     def _announce_expiry(self, job: Job) -> None:
-        if job.name in self._definitions and job.public_id:
-            self._announce_revoked(job.name, job.public_id, "expired", with_signal=True)
+        if job.name in self._definitions:
+            self._announce_revoked(job, "expired", with_signal=True)
 
-    def _announce_revoked(self, name: str, task_id: str, reason: str, *, with_signal: bool) -> None:
-        task, request = self._celery.tasks.get(name), Context(id=task_id, task=name)
+    def _announce_revoked(self, job: Job, reason: str, *, with_signal: bool) -> None:
+        """No worker takes such a job, so this process tells the user's backend and the signal's receivers."""
+        definition = self._definition(job.name)
+        task, request = definition.task, definition.context_of(job)
         if not isinstance(backend := (task or self._celery).backend, Backend):
-            backend.mark_as_revoked(task_id, reason, request=request)
+            backend.mark_as_revoked(job.public_id, reason, request=request)
         if task and with_signal:
             signals.task_revoked.send(task, request=request, terminated=False, signum=None, expired=reason == "expired")
 

@@ -113,10 +113,7 @@ def decode(claim: Claim, default_queue: str, accepted: Collection[str]) -> Messa
     """`accepted` are content types. A job that was enqueued without Celery, as by the CLI, has no envelope."""
     envelope = (json.loads(claim.meta) if claim.meta else {}).get(META_KEY, {})
     serializer, headers = envelope.get("serializer", "json"), envelope.get("headers", {})
-    hidden = {}
-    if "secret" in envelope:
-        content_type = serialization.registry.name_to_type[serializer]
-        hidden = serialization.loads(envelope["secret"], content_type, "utf-8", accept=accepted)
+    hidden = hidden_part(envelope, accepted)
     if "args" in hidden:
         args, kwargs = hidden.pop("args"), hidden.pop("kwargs")
     else:
@@ -136,6 +133,14 @@ def decode(claim: Claim, default_queue: str, accepted: Collection[str]) -> Messa
         serializer,
         envelope.get("reprs", {}),
     )
+
+
+def hidden_part(envelope: dict[str, Any], accepted: Collection[str]) -> dict[str, Any]:
+    """Returns the links, and the arguments if those are hidden."""
+    if "secret" not in envelope:
+        return {}
+    content_type = serialization.registry.name_to_type[envelope["serializer"]]
+    return dict(serialization.loads(envelope["secret"], content_type, "utf-8", accept=accepted))
 
 
 def with_envelope(meta: str | bytes | None, envelope: dict[str, Any]) -> str:

@@ -31,6 +31,7 @@ from workhorse.model import public_ids
 from workhorse.model.attempts import Claim, Failure, Outcome, Sequel
 from workhorse.model.errors import JobCancelled, JobTimeout, ProcessFailed, WorkerLost
 from workhorse.model.options import JobOptions
+from workhorse.model.records import Job
 from workhorse.model.retries import Snooze
 from workhorse.model.states import CANCELLED, FAILED
 from workhorse.model.times import SECOND
@@ -126,6 +127,12 @@ class TaskDefinition(GuestDefinition):
     def _message(self, claim: Claim) -> Message:
         return messages.decode(claim, self.usual_queue, self._accepted)
 
+    def context_of(self, job: Job) -> Any:
+        """Returns the request of a job that will not run. It has what a backend needs to end a chord."""
+        envelope = job.meta.get(messages.META_KEY, {})
+        links = messages.hidden_part(envelope, self._accepted)
+        return Context(envelope.get("headers", {}), **links, id=job.public_id, task=self.name)
+
     def stop_error(self, reason: JobCancelled) -> BaseException:
         return _Stopped(str(reason))
 
@@ -181,7 +188,7 @@ class TaskDefinition(GuestDefinition):
             run.ending.result = IGNORED
             return None
         if state == states.RETRY:
-            return error.exc if isinstance(error.exc, BaseException) else error  # type: ignore[no-any-return]
+            return error.exc if isinstance(error.exc, BaseException) else error
         if state == states.REJECTED and error.requeue and task.acks_late:
             self.hold_retry(run, message)
         elif state == states.REJECTED:

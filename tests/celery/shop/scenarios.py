@@ -364,6 +364,13 @@ def a_chord_fails_with_a_member():
 
 
 @scenario
+def a_chord_fails_with_a_revoked_member():
+    result = chord([add.s(1, 1), add.s(2, 2).set(countdown=2)], tasks.total.s()).delay()
+    result.parent.results[1].revoke()
+    until(lambda: celery.AsyncResult(result.id).state, "FAILURE")
+
+
+@scenario
 def a_task_may_replace_itself():
     same(value((tasks.stand_in.s(1) | add.s(100)).delay()), 112)
 
@@ -374,6 +381,21 @@ def a_task_may_replace_itself():
 @scenario
 def routes_and_calls_choose_the_queue():
     same([value(tasks.routed.delay()), value(tasks.routed.apply_async(queue="celery"))], ["mail", "celery"])
+
+
+@scenario_alone
+def on_redis_a_lower_priority_comes_first():
+    name, gates = topic(), [topic() for _ in range(celery.conf.worker_concurrency)]
+    for gate in gates:
+        tasks.at_most_once.delay(gate)
+    until(lambda: all(map(told, gates)))
+    results = [tasks.note.apply_async([name, priority], priority=priority) for priority in [9] * 6 + [0]]
+    Path(gates[0]).touch()
+    for result in results:
+        value(result)
+    for gate in gates:
+        Path(gate).touch()
+    assert told(name).index(0) <= len(gates), told(name)  # Celery's worker takes a few ahead.
 
 
 @scenario_alone
