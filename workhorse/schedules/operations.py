@@ -126,7 +126,7 @@ class Schedules(Operations):
 
     def applications(self, keys: Iterable[str]) -> dict[str, str | None]:
         """Returns, by key, the name of the application that declares each schedule, or None if it has no name."""
-        return self._store.read(retirement.owner_names, {self._key(key) for key in keys})
+        return self._store.read(retirement.owner_names, {checked_name(key, "a schedule's key") for key in keys})
 
     def pause(self, key: str, reason: str | None = None, *, duration: Duration | None = None) -> None:
         """Keeps further occurrences from becoming jobs. A job that exists already still runs.
