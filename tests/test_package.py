@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import workhorse
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -56,3 +58,7 @@ def test_mypy_catches_a_wrong_argument_to_enqueue(installed, project):
     assert {(file, int(line)) for file, line in errors} == {("shop.py", line) for line in (11, 12, 13, 14)}, (
         result.stdout
     )
+
+
+def test_every_exported_name_can_be_imported():
+    assert [name for name in workhorse.__all__ if not hasattr(workhorse, name)] == []

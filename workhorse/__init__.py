@@ -65,6 +65,7 @@ _HOMES = (
     "problems.kinds",
     "core.attempt.current_job",
     "app",
+    "worker.worker",
 )
 
 
