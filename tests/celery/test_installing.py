@@ -267,8 +267,9 @@ def test_the_dry_run_names_what_differs_and_a_child_is_replaced_after_its_tasks(
     more = """
 celery.conf.update(worker_max_tasks_per_child=2, worker_send_task_events=True)
 
-@celery.task
-def pid():
+@celery.task(bind=True)
+def pid(self):
+    self.update_state(state="PROGRESS")  # The connection that this opens is no reason to replace the process.
     with open("pids", "a") as pids:
         print(os.getpid(), file=pids)
 """

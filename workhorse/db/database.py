@@ -17,7 +17,7 @@ from workhorse.db import forks
 from workhorse.db.connection import Connection, Statements
 from workhorse.db.dialects import dialect_for
 from workhorse.db.group_commit import GroupCommit
-from workhorse.db.idle import Idle, ShrinkingPool
+from workhorse.db.idle import Idle, ShrinkingPool, kept
 from workhorse.db.lent import lent
 from workhorse.db.reply_timeout import ReplyTimeout
 from workhorse.host import private_names
@@ -161,6 +161,7 @@ class Database(forks.ForkAware):
             if self.sql.is_contention(getattr(error, "orig", error)):
                 raise self.translated(error) from None
             raise DatabaseError(f"cannot connect to {self}: {self._one_line(error)}") from None
+        kept.add(connection.connection)
         conn = Connection(connection, self.statements, direct=self._is_direct)
         forks.keep_from_children(self.sql.socket_of(conn.raw))
         return self._prepared(conn, self.sql.set_up)

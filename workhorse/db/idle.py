@@ -6,8 +6,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
-from sqlalchemy import QueuePool
+from sqlalchemy import PoolProxiedConnection, QueuePool
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from workhorse.db.on_demand import OnDemandThread
@@ -15,6 +16,9 @@ from workhorse.db.on_demand import OnDemandThread
 T = TypeVar("T")
 
 IDLE_FOR = 3.0  # Seconds
+
+# Workhorse's own connections stay checked out between uses. So a job in which one was opened has not leaked it.
+kept: "WeakSet[PoolProxiedConnection]" = WeakSet()
 
 
 class Idle(Generic[T]):

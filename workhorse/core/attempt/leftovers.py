@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Pool, PoolProxiedConnection, event
 
+from workhorse.db.idle import kept
 from workhorse.model.tracebacks import outline, places_of
 
 EVER = -1  # As a `garbage_age`, it asks for garbage of any age to be freed.
@@ -35,7 +36,7 @@ def watch_pools(running: ContextVar[Any]) -> None:
 
 def is_open(taken: "weakref.ref[PoolProxiedConnection]") -> bool:
     connection = taken()
-    return connection is not None and connection.is_valid and not connection.is_detached
+    return connection is not None and connection.is_valid and not (connection.is_detached or connection in kept)
 
 
 def without_variables(error: BaseException, *, keep_outline: bool) -> BaseException:
