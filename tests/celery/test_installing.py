@@ -5,6 +5,7 @@ import sys
 import threading
 from datetime import UTC, datetime
 
+import psutil
 import pytest
 from sqlalchemy import func, select, update
 
@@ -324,3 +325,23 @@ def test_a_hook_that_fails_the_attempt_holds_the_next_step_back():
         with pytest.raises(PermissionError):
             jobs.run()
         assert (ran, app.jobs.count(), type(steps.parent.result)) == ([1], 1, PermissionError)
+
+
+def test_of_the_idle_processes_one_stays(shop):
+    shop.env |= {"SHOP_DATABASE": "sqlite:///jobs.db", "SHOP_CONCURRENCY": "2"}
+    more = """
+import workhorse.runners.process.pool
+
+workhorse.runners.process.pool.IDLE_FOR = 0
+celery.conf.beat_schedule.clear()
+"""
+    shop.write("shop/main.py", shop.read("shop/main.py") + more)
+    send = "from shop import main, tasks; [tasks.at_most_once.delay('gate') for _ in range(2)]"
+    subprocess.run([sys.executable, "-c", send], cwd=shop.folder, env=shop.env, check=True)
+    worker = shop.start("run", "--app", "shop.main:app")
+    wait_until(lambda: shop.read("events").count("waits") == 2, 60)
+    family = psutil.Process(worker.pid).children(recursive=True)
+    children = [one for one in family if "job_process import main" in " ".join(one.cmdline())]
+    shop.write("gate", "")
+    wait_until(lambda: not all(one.is_running() for one in children))
+    assert len(psutil.wait_procs(children, 1)[1]) == 1

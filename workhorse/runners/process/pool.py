@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from workhorse.core.attempt.attempt import GuestDefinition
 from workhorse.core.attempt.context import Context
 from workhorse.model.errors import ProcessFailed, Refused
 from workhorse.runners.process.child import Child
@@ -31,6 +32,8 @@ class Pool:
     def __init__(self, context: Context, presence: Callable[[], int | None], also: str | None = None) -> None:
         """Its children run the jobs that have `process=True`, and the one that `also` names."""
         self._context, self._presence, self._also = context, presence, also
+        # Celery's users expect a task to start at once, however seldom one comes.
+        self._keeps_one = any(isinstance(job, GuestDefinition) for job in context.registry.jobs.copy().values())
         self._sources = Sources()
         self._folder = current_folder()  # Children begin here, even after a job has changed the folder.
         self._changed = threading.Condition()
@@ -135,7 +138,8 @@ class Pool:
         while not is_last:
             is_last, long_ago = self._closed.wait(_LOOK_EVERY), time.monotonic() - IDLE_FOR
             with self._changed:
-                spent = [one for one in self._idle if is_last or one.idle_since < long_ago or not self._is_usable(one)]
+                old = [one for one in self._idle[: -1 if self._keeps_one else None] if one.idle_since < long_ago]
+                spent = [one for one in self._idle if is_last or one in old or not self._is_usable(one)]
                 self._idle = [one for one in self._idle if one not in spent]
             for child in spent:
                 child.dismiss()
