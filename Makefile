@@ -12,12 +12,18 @@ PACKAGE_mysql := mysql-server-core
 PACKAGE_mariadb := mariadb-server
 PACKAGE_postgres := postgresql
 
-.PHONY: demo test test-newest test-oracle test-versions test-wagtail lint calm chaos silence screenshots
+.PHONY: demo docs test test-newest test-oracle test-versions test-wagtail lint calm chaos silence screenshots
 .PHONY: peers bench bench-ordinary bench-scale bench-features bench-limits bench-django soak
 .PHONY: test-celery-apps bench-celery
 
-demo: $(VENV)/installed
-	$(BIN)/workhorse-tui --demo
+demo: .venv-demo/installed
+	.venv-demo/bin/workhorse-tui --demo
+
+# Writes docs/reference/api/ anew, and builds the manual as a site. A broken link fails it.
+docs: .venv-docs/installed
+	.venv-docs/bin/python tools/api_reference.py
+	.venv-docs/bin/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . site
+	@echo "Open site/docs/index.html"
 
 # Compiled first, or each of the many processes that the tests start would do it where bytecode is not kept.
 test: $(VENV)/installed $(if $(NEWER_PYTHON),.venv-django/installed)
@@ -116,6 +122,17 @@ $(VENV)/installed: pyproject.toml
 .venv-django/installed: pyproject.toml
 	$(or $(NEWER_PYTHON),$(error Django 6 needs Python 3.12 or newer: name one with NEWER_PYTHON=)) -m venv .venv-django
 	.venv-django/bin/python -m pip install --quiet --editable '.[django,postgres]' 'Django>=6' django-tasks==0.9.0
+	touch $@
+
+# It has no extras and no tools. Python compiles only the modules that the demo imports.
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python -m pip install --quiet --no-compile --editable .
+	touch $@
+
+.venv-docs/installed: docs/requirements.txt
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
 .venv-peers/installed: benchmarks/peer-requirements.txt
