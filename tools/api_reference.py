@@ -6,7 +6,6 @@ the repository and on the site. It stops at a public name with no docstring, and
 
 import re
 import sys
-import textwrap
 import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -150,11 +149,7 @@ def section(thing: griffe.Object, entry: dict[str, Any]) -> Iterator[str]:
         yield from call_blocks(thing, thing.name, description(thing))
     else:
         if thing.name[0].isupper():  # It is the alias of a type.
-            yield (
-                "```py\n"
-                + textwrap.fill(f"{thing.name} = {code(thing.value)}", WIDTH, subsequent_indent="    ")
-                + "\n```"
-            )
+            yield f"```py\n{thing.name} = {code(thing.value)}\n```"
         yield description(thing)
 
 
