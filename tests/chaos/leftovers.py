@@ -10,7 +10,7 @@ from workhorse.tables import schema
 # These outlive the jobs. Any other table, and so each new one, must be empty once the jobs are gone.
 _FIXED = ("meta", "queue_locks")
 _DECLARED = ("queue_rules", "queue_budgets", "schedules", "applications", "workers")
-_HISTORY = ("activity", "summaries", "paces", "deploys", "outages", "past_runs", "actions")
+_HISTORY = ("activity", "summaries", "paces", "deploys", "outages", "past_runs", "actions", "undo_notes")
 
 
 def after_clean_up(app):
