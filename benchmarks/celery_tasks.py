@@ -34,6 +34,7 @@ SHAPES = {
     "wait": ("Waits for 0.1 s", {"celery": 20, "workhorse": 40}),
     "noop": ("Does nothing", {**dict.fromkeys(SYSTEMS, 1_500), "workhorse-threads": 4_000}),
 }
+WARM_UP = 2  # Seconds that are not timed, on both sides. Celery starts its processes before any task, and we do after.
 TIME_DELAY = """
 import statistics, time
 from {module} import fill, task
@@ -54,15 +55,16 @@ def parse_arguments():
     for flag, choices in (("--shape", SHAPES), ("--only", SYSTEMS)):
         parser.add_argument(flag, choices=choices, nargs="+", action="extend", help="default: all")
     parser.add_argument("--runs", type=int, default=1, help="runs to take the median of (default: 1)")
-    parser.add_argument("--seconds", type=float, default=4, help="about how long each drain lasts (default: 4)")
+    parser.add_argument("--seconds", type=float, default=3, help="about how long each drain is timed (default: 3)")
     return parser.parse_args()
 
 
-def one_drain(system, shape, count, postgres, redis):
+def one_drain(system, shape, pace, seconds, postgres, redis):
     module, pool = SYSTEMS[system]
     os.environ["BENCH_POOL"] = pool
     own, ours = f"celery -A {module} worker --loglevel=INFO --pool {pool}", f"workhorse run --app {module}:app"
-    return drain(sys.executable, module, (ours if module == OURS else own).split(), shape, count, postgres, redis)
+    command, untimed = (ours if module == OURS else own).split(), pace * WARM_UP
+    return drain(sys.executable, module, command, shape, untimed + round(pace * seconds), postgres, redis, untimed)
 
 
 def time_of_delay(module, postgres, redis):
@@ -92,7 +94,7 @@ def main():
             for shape in arguments.shape or SHAPES:
                 for system, pace in SHAPES[shape][1].items():
                     if system in (arguments.only or SYSTEMS):
-                        figures = one_drain(system, shape, round(pace * arguments.seconds), postgres, redis)
+                        figures = one_drain(system, shape, pace, arguments.seconds, postgres, redis)
                         note(f"{shape} {system}: " + ", ".join(f"{k} {v:,.0f}" for k, v in figures._asdict().items()))
                         samples[shape, system].append(figures)
         theirs, ours = (time_of_delay(module, postgres, redis) for module in (THEIRS, OURS))

@@ -24,8 +24,11 @@ class Figures(NamedTuple):
     server_cpu_us: float  # and in PostgreSQL and Redis.
 
 
-def drain(python, module, command, shape, count, postgres, redis_server):
-    """`module` has `fill(count)`. `command` is the worker's, and its program is looked for beside `python`."""
+def drain(python, module, command, shape, count, postgres, redis_server, untimed=0):
+    """`module` has `fill(count)`. `command` is the worker's, and its program is looked for beside `python`.
+
+    The first `untimed` of the jobs are left out, for a system that starts processes as the jobs come.
+    """
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="workhorse-bench-")))
         url = postgres.create_database("bench")
@@ -45,10 +48,10 @@ def drain(python, module, command, shape, count, postgres, redis_server):
                 [Path(python).with_name(program), *arguments], cwd=folder, env=environment, stdout=log, stderr=log
             )
         stack.callback(_kill, worker)
-        return _watch(worker, folder, count)
+        return _watch(worker, folder, count, untimed)
 
 
-def _watch(worker, folder, count):
+def _watch(worker, folder, count, untimed):
     def wait_for(ended):
         deadline = time.monotonic() + PATIENCE
         while (folder / "ends").stat().st_size < 8 * ended:
@@ -60,16 +63,16 @@ def _watch(worker, folder, count):
         own = _cpu_seconds(_family(worker))
         return own, _cpu_seconds(psutil.Process().children(recursive=True)) - own
 
-    wait_for(1)
+    wait_for(untimed + 1)
     before = cpu()
     wait_for(count)
-    own, server = ((now - then) / count * 1e6 for now, then in zip(cpu(), before, strict=True))
+    own, server = ((now - then) / (count - untimed) * 1e6 for now, then in zip(cpu(), before, strict=True))
     memory = 0
     for process in _family(worker):
         with contextlib.suppress(psutil.Error):
             memory += process.memory_full_info().pss
-    ends = array.array("d", (folder / "ends").read_bytes())
-    return Figures((count - 1) / (max(ends) - min(ends)), memory / 2**20, own, server)
+    ends = sorted(array.array("d", (folder / "ends").read_bytes()))[untimed:]
+    return Figures((count - untimed - 1) / (max(ends) - min(ends)), memory / 2**20, own, server)
 
 
 def _family(process):
