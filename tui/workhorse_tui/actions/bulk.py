@@ -105,12 +105,12 @@ def matching(where: JobFilter, unless_stated: str) -> Line:
         where.name and f"named {where.name}",
         where.queue and ("with no queue" if where.queue == NO_QUEUE else f"in queue {where.queue}"),
         where.schedule and f"of schedule {where.schedule}",
-        where.scheduled is False and "of no schedule",
+        where.scheduled is False and "not from a schedule",
         where.batch and f"of batch {where.batch}",
         where.holds_batch and "holding up a batch",
         where.error_type and f"with {where.error_type}",
         message and f'with the message "{message}"',
-        where.since and (f"since {where.since}" if ":" in where.since else f"of the last {where.since}"),
+        where.since and (f"since {where.since}" if ":" in where.since else f"from the last {where.since}"),
     ]
     said = dict.fromkeys(("name", "queue", "schedule", "scheduled", "batch", "holds_batch", "error_type", "message"))
     rest = str(msgspec.structs.replace(where, states=(), since=None, **said))
