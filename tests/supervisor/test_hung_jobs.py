@@ -108,11 +108,12 @@ def test_a_worker_that_the_job_has_stalled_is_killed(app, run):
 
 
 @on_sqlite
-def test_a_worker_is_not_killed_for_a_job_that_only_waits_for_the_gil(app, run):
-    waits, computes = enqueue(app, "beside", "never", timeout=1), enqueue(app, "compute", timeout=4)
+@pytest.mark.parametrize("cause", [["compute"], ["hang", "GIL"]], ids=["computing", "asleep"])
+def test_a_worker_is_not_killed_for_a_job_that_only_waits_for_the_gil(app, run, cause):
+    waits, computes = enqueue(app, "beside", "never", timeout=1), enqueue(app, *cause, timeout=4)
     run()
     assert wait_for_state(app, computes, "failed").error_type == "JobTimeout"
-    assert f"victim of #{computes.id} compute" in app.jobs.get(waits.id).error
+    assert f"victim of #{computes.id} {cause[0]}" in app.jobs.get(waits.id).error
 
 
 @on_sqlite

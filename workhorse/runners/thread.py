@@ -108,6 +108,7 @@ class ThreadRunner:
                 if attempt.leaves_garbage:
                     self._spent.put(None)
                     return self._collector.collect(thread, age, attempt.connections, partial(self._finished, attempt))
+                row[0] = 0
                 self._finished(attempt)
                 del attempt  # An idle thread must not keep its last job's arguments alive.
         self._collector.collect(thread, leftovers.EVER)

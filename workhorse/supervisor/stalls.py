@@ -54,16 +54,16 @@ class Stalls:
         overdue_since: dict[int, float] = {}
         while worker.record.ticks == ticks and worker.process.returncode is None:
             try:
-                busy = _busy_jobs(worker)
+                in_threads, with_gil = _watch_threads(worker)
                 now, overdue = time.monotonic(), self._overdue(worker)
             except (WorkhorseError, psutil.Error) as error:
                 log.debug("%s: cannot tell why pid %s is stalled: %s", worker.seat, worker.pid, error)
                 time.sleep(_LOOK_EVERY)
                 continue
             overdue_since = {id: overdue_since.get(id, now) for id in overdue}
-            # If some job's thread uses the CPU, that job holds the GIL, and the other overdue jobs only wait for it.
-            # They are blamed only if no job computes.
-            guilty = [id for id, since in overdue_since.items() if now - since > GRACE and (id in busy or not busy)]
+            # An async job has no thread of its own. It is blamed only if no job in a thread can be the cause.
+            suspects = with_gil or overdue - in_threads
+            guilty = [id for id, since in overdue_since.items() if now - since > GRACE and id in suspects]
             if guilty and worker.record.ticks == ticks:
                 return self._kill(worker, guilty)
 
@@ -88,10 +88,24 @@ class Stalls:
         worker.kill_at = time.monotonic()
 
 
-def _busy_jobs(worker: WorkerProcess) -> set[int]:
-    """Watches the worker for a moment, and returns the jobs whose threads compute."""
-    process = psutil.Process(worker.pid)
-    before = {one.id: one.user_time for one in process.threads()}
+def _watch_threads(worker: WorkerProcess) -> tuple[set[int], set[int]]:
+    """Watches the worker for a moment. Returns the jobs that run in threads, and those of them that may have the GIL.
+
+    A thread that computes has it. Otherwise one that sleeps in C code does, and any that never woke may be that one.
+    A thread that only waits for the GIL wakes every 5 ms to ask for it.
+    """
+    process, jobs = psutil.Process(worker.pid), {row.native_thread: row.job for row in worker.record.rows()}
+    jobs = {thread: job for thread, job in jobs.items() if job > 0}
+    before, wakings = {one.id: one.user_time for one in process.threads()}, {one: _wakings(one) for one in jobs}
     time.sleep(_LOOK_EVERY)
-    busy = {one.id for one in process.threads() if one.user_time - before.get(one.id, 0) > _BUSY}
-    return {row.job for row in worker.record.rows() if row.native_thread in busy}
+    busy = {one.id for one in process.threads() if one.user_time - before.get(one.id, 0) > _BUSY} & jobs.keys()
+    asleep = {thread for thread, count in wakings.items() if _wakings(thread) == count}
+    return set(jobs.values()), {jobs[thread] for thread in busy or asleep}
+
+
+def _wakings(thread: int) -> int | None:
+    """Linux counts them for each thread. Elsewhere there is no count, and every thread seems to sleep."""
+    try:
+        return psutil.Process(thread).num_ctx_switches().voluntary if psutil.LINUX else None
+    except psutil.Error:
+        return None
