@@ -13,7 +13,7 @@ PACKAGE_mariadb := mariadb-server
 PACKAGE_postgres := postgresql
 
 .PHONY: demo docs test test-newest test-oracle test-versions test-wagtail lint calm chaos silence screenshots
-.PHONY: peers bench bench-ordinary bench-scale bench-features bench-limits bench-django soak
+.PHONY: peers bench bench-redis bench-sql bench-ordinary bench-scale bench-features bench-limits bench-django soak
 .PHONY: test-celery-apps bench-celery
 
 demo: .venv-demo/installed
@@ -81,7 +81,12 @@ calm chaos silence: $(VENV)/installed
 # Without npm, the benchmark says that it skips Graphile Worker.
 peers: .venv-peers/installed $(if $(shell command -v npm),.node-peers/installed)
 
-bench: $(VENV)/installed peers
+bench: bench-redis bench-sql
+
+bench-redis: $(VENV)/installed .venv-peers/installed
+	$(BIN)/python -m benchmarks.real $(ARGS)
+
+bench-sql: $(VENV)/installed peers
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 bench-ordinary: $(VENV)/installed

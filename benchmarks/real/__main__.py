@@ -22,12 +22,11 @@ COMMANDS = {
     OURS: "workhorse run --app {module}:app",
     "celery": "celery -A {module} worker --loglevel=INFO",
     "dramatiq": "dramatiq {module}",
-    "saq": "saq {module}.settings",
-    "streaq": "streaq run {module}:worker",
     "taskiq": "taskiq worker {module}:broker",
     BARE: "python -m {module}",
 }
-SYNC_PEERS, ASYNC_PEERS = ("celery", "dramatiq"), ("saq", "streaq", "taskiq")
+# Of the async queues on Redis, Taskiq drained several times as fast as SAQ and streaQ.
+PEERS = ("celery", "dramatiq", "taskiq")
 
 # A title, and the jobs a second that each system about reaches. That only decides how many jobs it gets.
 SHAPES = {
@@ -36,7 +35,7 @@ SHAPES = {
     "compute": ("Computes for 2 ms", {OURS: 850, "celery": 550, "dramatiq": 800, BARE: 1_000}),
     "fail": ("Raises", {OURS: 3_500, "celery": 500, "dramatiq": 2_400}),
     "noop": ("Does nothing", {OURS: 17_000, "celery": 1_700, "dramatiq": 4_000}),
-    "async": ("Does nothing, async", {OURS: 15_000, **dict.fromkeys(ASYNC_PEERS, 3_000)}),
+    "async": ("Does nothing, async", {OURS: 15_000, "taskiq": 7_000}),
     "wait": ("Waits for 0.1 s", {OURS: 50, "celery": 10, "dramatiq": 80}),
 }
 
@@ -73,7 +72,7 @@ def measure(arguments):
 def table(medians):
     def row(shape):
         rates = {system: figures.jobs_per_s for (of, system), figures in medians.items() if of == shape}
-        best = max((rates.get(peer, 0) for peer in SYNC_PEERS + ASYNC_PEERS), default=0)
+        best = max((rates.get(peer, 0) for peer in PEERS), default=0)
         ratio = f"{rates[OURS] / best:.2f}" if best and OURS in rates else ""
         return SHAPES[shape][0], *(number(rates[system]) if system in rates else "" for system in systems), ratio
 
