@@ -76,7 +76,7 @@ class ScheduleOptions(CommonOptions, total=False):
 
 
 class CommandScheduleOptions(ScheduleOptions, CommandOptions, total=False):
-    """The keywords of `app.command`."""
+    """The keywords of `app.command`. The application's default `retries` and `timeout` do not apply to commands."""
 
     mail_output: bool
     """Whether to send the output of each run that has any to `alert_to`. By default it is not sent."""
