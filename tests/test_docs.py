@@ -1,6 +1,7 @@
 """The examples in the README and the docs run, their command lines parse, and their links lead somewhere."""
 
 import contextlib
+import importlib.util
 import os
 import re
 import shlex
@@ -148,7 +149,8 @@ def test_alembic_leaves_our_tables_alone(code, app):
 
 
 @pytest.mark.parametrize("code", examples("python", lambda code: not is_for_alembic(code)))
-def test_python_example(code, project, run_script):
+def test_python_example(code, project, run_script, require):
+    require("workhorse.celery" in code and not importlib.util.find_spec("celery") and "Celery is not installed")
     assert run_script(project.write("example.py", code)) == 0, project.read("output")
 
 

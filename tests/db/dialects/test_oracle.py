@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import importlib.util
 import socket
 import subprocess
 import sys
@@ -101,7 +102,9 @@ def assert_none(missed):
     assert not shown, "\n".join(["extend tests/db/tour/tour.py so that it reaches:", *shown])
 
 
-def test_the_tour_passes_every_place_that_sends_a_statement(toured):
+def test_the_tour_passes_every_place_that_sends_a_statement(toured, require):
+    require(not importlib.util.find_spec("celery") and "Celery is not installed")
+
     def sends(_, node):
         if not (isinstance(node, ast.Call) and getattr(node.func, "attr", None) in SENDERS):
             return False
