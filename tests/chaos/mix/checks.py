@@ -130,7 +130,8 @@ def mixed_queues_keep_their_rules(evidence):
         starts[queue].append(run)
         if not (queue and row and "turn" in facts) or "concurrency" in QUEUES[queue] or row.rerun_of:
             continue
-        is_in_line = not (facts["is_timed"] or facts["key"] or "follows" in facts or evidence.acts_on(row.id, "reset"))
+        was_handled = evidence.acts_on(row.id, "reset", "move")
+        is_in_line = not (facts["is_timed"] or facts["key"] or "follows" in facts or was_handled)
         if is_in_line and (run.claim == 1 or QUEUES[queue].get("ordered")):
             if (ahead := furthest.setdefault((queue, row.priority), row.id)) > row.id:
                 yield f"queue {queue}: job {ahead} began before job {row.id}"

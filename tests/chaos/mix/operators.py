@@ -21,6 +21,7 @@ VERBS = {
     **dict.fromkeys(JOB_VERBS, 4),
     **{f"{verb} in bulk": 1 for verb in JOB_VERBS},
     "rerun": 6,
+    "move": 1,
     "clean up": 1,
     "cancel batch": 1,
     "run schedule": 1,
@@ -36,6 +37,7 @@ _KEPT_BY_A_RERUN = (
 _STATES = ("waiting", "running", *FINISHED)
 _PAUSE = 0.05
 _LATEST = 40
+_MOVED_TO = -7  # No job is enqueued with this priority.
 
 
 class Operator:
@@ -89,7 +91,17 @@ class Operator:
         with noted(self._mix, Act("rerun", job.description, job.id)):
             new = self._app.jobs.rerun(self._dice.choice([job, job.id]), **edits)
         old, kept = ({name: getattr(one, name) for name in _KEPT_BY_A_RERUN} for one in (job, new))
+        if _MOVED_TO in (job.priority, new.priority):  # It may have been moved, or moved back, since it was seen.
+            old["priority"] = new.priority
         self._mix.reruns.append((old | edits, kept))
+
+    def move(self):
+        """Gives waiting jobs another priority, and half the time takes that back."""
+        with noted(self._mix, Act("move", lot := self._any_lot())):
+            moved = self._app.jobs.move(self._of_lot(lot, ()), priority=_MOVED_TO)
+            if moved.action_id and self._dice.random() < 0.5:
+                self._app.actions.undo(moved.action_id)
+        return moved.changed > 0
 
     def cancel_batch(self):
         if not self._mix.batches:

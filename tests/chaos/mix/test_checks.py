@@ -168,5 +168,5 @@ def test_a_problem_of_the_mix_needs_a_cause(record, kind):
 
 def test_the_mix_knows_every_option_and_every_verb():
     assert EnqueueOptions.__annotations__.keys() <= {*feeder.OPTIONS, *feeder.GIVEN_BY_HAND}
-    looks = {"get", "detail", "stack", "list", "count", "count_affected"}
+    looks = {"get", "detail", "stack", "list", "count", "count_affected", "preview", "search"}
     assert {name for name in vars(Jobs) if not name.startswith("_")} - looks - {"apply"} <= operators.VERBS.keys()
