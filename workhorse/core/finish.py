@@ -181,10 +181,11 @@ def _end(conn: Connection, outcomes: Sequence[Outcome], verdicts: Verdicts, retr
             alike[claim.number, (transition,)][claim.id] = own
         else:
             alike[claim.number, (transitions.end, verdict)][claim.id] = own
-    for (fence, (transition, *shape)), values in alike.items():
+    for (fence, transition), values in alike.items():
         for ids in batches(list(values), _ENDS_PER_STATEMENT):
             parameters = transitions.parameters_for_each({id: values[id] for id in ids})
-            conn.run((transition, *shape, len(ids)), fence=fence, **parameters)
+            statement: Any = (*transition, len(ids))
+            conn.run(statement, fence=fence, **parameters)
     for outcome in outcomes:
         if outcome.holds_lane and verdicts[outcome.claim.key] == SNOOZED:
             steering.snooze(conn, outcome.claim, outcome.pause or 0)
