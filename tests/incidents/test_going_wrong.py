@@ -10,7 +10,7 @@ from tests.chaos import silence
 from tests.chaos.silence_stage import Stage, why_no_small_disk
 from tests.support.servers import SERVERS
 from tests.support.waiting import wait_for_state, wait_until
-from workhorse import Workhorse
+from workhorse import JobFilter, Workhorse
 
 pytestmark = pytest.mark.databases("sqlite")
 
@@ -81,6 +81,9 @@ def test_a_job_that_crashes_its_worker_is_named_apart_from_its_victims(app, url,
         operator.press("y")
         operator.wait_until(lambda: app.jobs.count(name="send_mail", state="succeeded") == 2)
         assert app.jobs.get(culprit.id).state == "failed"
+
+        warning, _ = app.jobs.preview("reset", JobFilter()).consequences
+        assert warning.startswith("1 job (thumbnail) has crashed a worker")
 
         operator.reads("Then r retries it")
         operator.press("r")

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import case, select
+from sqlalchemy import case, or_, select
 
 from workhorse.batches import batch_rows
 from workhorse.batches.records import Batch, batch_label
 from workhorse.core import job_queries
 from workhorse.core.expressions import job
 from workhorse.core.liveness import worker_rows
+from workhorse.core.liveness.deaths import CULPRIT_ENDINGS
 from workhorse.core.queues.settle import load_settings
 from workhorse.db.connection import Connection, batches
 from workhorse.model.filters import JobFilter
@@ -37,13 +38,16 @@ class _Alike(NamedTuple):
     queue: str | None
     member_of: int | None
     has_failed_in_slot: int
+    is_culprit: int
 
 
+_IS_CULPRIT = or_(*(job.error.like(f"%{ending}") for ending in CULPRIT_ENDINGS))
 _COLUMNS = (
     job.name.label("c_name"),
     job.queue.label("c_queue"),
     case((job.member_status.is_not(None), job.batch_id)).label("c_batch"),
     case((job.slot.is_not(None), job.has_failed), else_=const(0)).label("c_holds"),
+    case((_IS_CULPRIT, const(1)), else_=const(0)).label("c_culprit"),
 )
 
 
@@ -66,6 +70,12 @@ def _of_a_verb(conn: Connection, verb: Verb, tally: dict[_Alike, int]) -> Iterat
             yield f"{_queues(held)} will go on without the job that has failed there."
     if verb == "reset" and count_in(SUCCEEDED):
         yield f"{counted(count_in(SUCCEEDED), 'job')} that succeeded will run again."
+    if verb == "reset" and (culprits := {alike: count for alike, count in tally.items() if alike.is_culprit}):
+        count, names = sum(culprits.values()), some(sorted({alike.name for alike in culprits}))
+        yield (
+            f"{counted(count, 'job')} ({names}) {'has' if count == 1 else 'have'} crashed a worker. Unless the cause"
+            " was mended, that will happen again."
+        )
     if verb != "cancel":
         yield NO_UNDO
     elif count_in(*HELD):

@@ -13,6 +13,7 @@ _CULPRIT = "this job crashed it"
 _SUSPECT = "any of its jobs may be the cause"
 _STILL_SUSPECT = "this job may have caused an earlier crash"
 _CAUGHT = "this job has taken a worker down before"
+CULPRIT_ENDINGS = (_CULPRIT, _CAUGHT)  # The error of a job that is known to crash workers ends with one of these.
 
 
 class Death(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -50,7 +51,7 @@ def with_record(lost: str, earlier: str | None) -> str:
 
 
 def is_culprit(error: str | None) -> bool:
-    return error is not None and error.endswith((_CULPRIT, _CAUGHT))
+    return error is not None and error.endswith(CULPRIT_ENDINGS)
 
 
 def is_suspect(error: str | None) -> bool:
