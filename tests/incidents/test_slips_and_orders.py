@@ -76,7 +76,7 @@ def test_a_bulk_cancel_is_undone_and_earlier_cancels_stay(app, on_call):
             operator.press("y")
             operator.reads("Cancelled 100,000 jobs. On the Log, u undoes it.")
             operator.press("6")
-            operator.reads("jobs all 100,000 jobs", "u undo")
+            operator.reads("all jobs 100,000 jobs", "u undo")
             operator.press("u")
             operator.reads("Undo this cancel?", "100,000 jobs: 100,000 export", "100,000 to waiting")
             operator.press("y")

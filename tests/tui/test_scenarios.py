@@ -122,6 +122,8 @@ def test_ten_thousand_failures_are_one_line_and_retried_with_r_y(app, operate, m
     go_on.set()
     operator.wait_for("Retried 10,000 jobs.", gone="FAILING")
     assert (app.jobs.count(state="waiting"), app.jobs.count(state="failed")) == (10_000, 0)
+    operator.press("6")
+    assert "schedule:-" not in operator.wait_for("retry", "failed jobs, named send_mail")
 
 
 @on_sqlite

@@ -90,7 +90,7 @@ def _get(conn: Connection, id: int) -> Action:
 
 
 def _refusal(entry: Action, why: object) -> Refused:
-    return Refused(f"cannot undo action {entry.id}, {entry.action} {entry.target}: {why}")
+    return Refused(f"cannot undo action {entry.id}: {why}")
 
 
 def _undoable(conn: Connection, id: int) -> tuple[Action, list[int]]:

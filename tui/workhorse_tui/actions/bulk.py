@@ -99,7 +99,12 @@ def consequence_lines(preview: Preview) -> list[Line]:
 
 
 def matching(where: JobFilter, unless_stated: str) -> Line:
-    """Returns what follows the number of jobs in a question. The terms that a problem makes up are put in words."""
+    """Returns what follows the number of jobs in a question."""
+    return [span(f" that are {' or '.join(where.states) or unless_stated}"), *conditions(where)]
+
+
+def conditions(where: JobFilter) -> Line:
+    """Returns all of a filter but its states. The terms that a problem makes up are put in words."""
     message = cut((where.message or "").removeprefix(WHOLE), 120)
     parts = [
         where.name and f"named {where.name}",
@@ -115,7 +120,6 @@ def matching(where: JobFilter, unless_stated: str) -> Line:
     said = dict.fromkeys(("name", "queue", "schedule", "scheduled", "batch", "holds_batch", "error_type", "message"))
     rest = str(msgspec.structs.replace(where, states=(), since=None, **said))
     return [
-        span(f" that are {' or '.join(where.states) or unless_stated}"),
         span("".join(f", {part}" for part in parts if isinstance(part, str) and part)),
         *([span(" matching "), span(cut(rest, 200), "accent")] if rest else []),
     ]

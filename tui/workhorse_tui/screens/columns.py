@@ -7,6 +7,7 @@ from workhorse.model.records import Action, Job
 from workhorse.model.states import HELD
 from workhorse.model.times import brief
 from workhorse_tui import cells
+from workhorse_tui.actions.entries import target_of, verb_of
 from workhorse_tui.lines import Line, joined, span
 from workhorse_tui.refresh import Feed
 from workhorse_tui.vitals import Vitals
@@ -50,15 +51,15 @@ def job_grid(vitals: Vitals, feed: Feed[Any]) -> Grid[Job]:
 
 def action_grid(vitals: Vitals, most_lines: int = 1) -> Grid[Action]:
     def what(entry: Action) -> Line:
-        return joined([[span(entry.target)], [span(entry.outcome, "muted")] if entry.outcome else []])
+        return joined([[span(target_of(entry))], [span(entry.outcome, "muted")] if entry.outcome else []])
 
     return Grid(
         Column("WHEN", lambda entry: cells.text(vitals.instant(entry.at), "muted"), order=lambda entry: entry.id),
         Column("WHO", lambda entry: cells.text(entry.actor), elastic=True, order=lambda entry: entry.actor),
         Column(
             "DID",
-            lambda entry: cells.text(entry.action, "warning" if entry.action == "recover" else "accent"),
-            order=lambda entry: entry.action,
+            lambda entry: cells.text(verb_of(entry), "warning" if entry.action == "recover" else "accent"),
+            order=verb_of,
         ),
         Column("WHAT", what, elastic=True, most_lines=most_lines),
     )

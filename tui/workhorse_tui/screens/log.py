@@ -6,6 +6,7 @@ from functools import partial
 from textual.app import ComposeResult
 
 from workhorse.model.records import Action
+from workhorse_tui.actions.entries import target_of, verb_of
 from workhorse_tui.actions.undoing import undo_key
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key
@@ -20,7 +21,7 @@ _LOG_RECORD = re.compile(r"\d{4}-\d\d-\d\dT([\d:]{8})\S* ([A-Z]+) ")
 
 
 def _in_words(entry: Action) -> str:
-    return f"{entry.at:%Y-%m-%d %H:%M:%S} {entry.actor} {entry.action} {entry.target} {entry.outcome}".strip()
+    return f"{entry.at:%Y-%m-%d %H:%M:%S} {entry.actor} {verb_of(entry)} {target_of(entry)} {entry.outcome}".strip()
 
 
 def _coloured(line: str) -> Line:
@@ -36,7 +37,7 @@ class Log(PagedView[Action]):
 
     def __init__(self, console: Console) -> None:
         super().__init__(console)
-        empty = partial(self.nothing, "entries", "Resets, cancels, pauses and recoveries are recorded here.")
+        empty = partial(self.nothing, "entries", "Retries, cancels, pauses and recoveries are recorded here.")
         self.table = Table("Actions and recoveries", action_grid(self.vitals, 3), lambda entry: entry.id, empty)
         self._source = console.session.output if console.session.worker else None
         self._output = TextPane(self._printed, "Output of this console's worker", at_end=True, id="output")
