@@ -192,12 +192,15 @@ def test_the_tutorial_leads_to_a_stuck_job_and_out_again(project):
     worker = work_until("sent the receipt for order 15")
     with Terminal(BIN / "workhorse-tui", cwd=project.folder) as console:
         console.wait_for("STUCK", "customer-ada has not moved", "book_courier: time.sleep(3600)")
+        console.wait_for("x cancels it", "is still busy with it")
         console.send("x")
-        console.wait_for("Cancel job #3?")
+        console.wait_for("Cancel job #3?", "If it has not after 5 s")
         console.send("y")
         wait_until(lambda: "sent the receipt for order 14" in worker.output())
         console.wait_for("Nothing is wrong.")
         stop(worker)
+        assert "was ended for a job that did not stop; took back 1 job: 3" in worker.output()
+        assert not re.search("is dead|exit status", worker.output())
 
         before, after = (re.sub(rf"^(\{drop}.*\n|.)", "", fix, flags=re.M) for drop in "+-")
         project.write("shop.py", (first_job + shipping).replace(before, after))

@@ -92,6 +92,7 @@ class Evidence:
             if job.id not in worker.overrunning:
                 stop = f"{see} Stop it with {command('jobs cancel {}', job.id)}, which ends its thread too."
                 remedy = f"{stop} Or give it up at once with {command('jobs fail {}', job.id)}"
+                keys = "`s` shows its stack; `x` cancels it, which ends its thread too; `r` and then f marks it failed"
             return f"{remedy}, or end it for certain with {replace}.", f"{keys}; `D` replaces its worker."
         return f"{remedy}. A thread ends for certain only with its process, {job.owner}.", f"{keys}."
 

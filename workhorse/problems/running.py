@@ -95,7 +95,7 @@ def _blocked(evidence: Evidence) -> Iterator[Problem]:
         arriving = round(60 * view.meter.rates(queue, still, None).arriving)
         waiting = f"{due} wait{'s' * (due == 1)} behind #{job.id} {job.name}"
         waiting += f", {arriving:,} more a minute" if arriving else ""
-        others = f", and {counted(len(held) - 1, 'more job')} fill its other slots" if held[1:] else ""
+        others = f" The queue's other slots are taken by {counted(len(held) - 1, 'more job')}." if held[1:] else ""
         holder = evidence.lock_holder(job)
         remedy, keys = evidence.how_to_end(holder or job)
         if view.settings.rule(queue).ordered and not holder:
@@ -106,7 +106,7 @@ def _blocked(evidence: Evidence) -> Iterator[Problem]:
             "blocked",
             queue,
             f"{queue} has not moved for {brief(still)}; {waiting}",
-            f"#{job.id} {job.name} {evidence.usually(job)}, and holds it on {job.owner}{others}.",
+            f"#{job.id} {job.name} {evidence.usually(job)}, and worker {job.owner} is still busy with it.{others}",
             remedy,
             console_remedy=keys,
             count=due,

@@ -211,6 +211,8 @@ class WorkerProcess:
         self.order(Begin())
 
     def ending(self) -> str:
+        if self.death and self.death.overdue:  # This end was planned, so its exit status would only mislead.
+            return self.death.how
         status = self.process.returncode
         return f"ended by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
 

@@ -4,12 +4,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from workhorse.core.liveness.deaths import is_culprit
+from workhorse.model.definitions import COMMAND_PREFIX
 from workhorse.model.filters import MOST_IDS, JobFilter
-from workhorse.model.records import Job, Preview
+from workhorse.model.records import Job, Preview, WorkerInfo
 from workhorse.model.states import CANCELLED, FINISHED, HELD, LOCKED, STARTED, STATES, SUCCEEDED
 from workhorse.model.text import counted
 from workhorse.model.times import brief
 from workhorse.ops.jobs import Verb
+from workhorse.ops.previews import NO_UNDO
+from workhorse.runners.programs.guard import GRACE
 from workhorse_tui.actions.bulk import EFFECTS, apply_to_marked, consequence_lines
 from workhorse_tui.actions.rerun import rerun_key
 from workhorse_tui.interface import Console
@@ -79,6 +82,25 @@ def _show(console: Console, dialog: Dialog, to_cancel: Sequence[Job]) -> None:
         console.dialog = dialog
 
 
+def _how_it_stops(job: Job, holder: WorkerInfo | None) -> str:
+    """Says what follows the cancel of a job that has started."""
+    frees = f" That frees queue {job.queue}." if job.queue else ""
+    if holder is None or not holder.alive:
+        return f"Its worker gives no sign of life, so the job ends only when another worker takes it back.{frees}"
+    if job.name.startswith(COMMAND_PREFIX):
+        return f"It is asked to stop, and is killed if it has not after {GRACE:g} s.{frees}"
+    if holder.slot:
+        return (
+            f"It is asked to stop. If it has not after {GRACE:g} s, it is ended: if need be with its worker, which"
+            f" first finishes its other jobs and is replaced.{frees}"
+        )
+    keeps = f" and keeps queue {job.queue}" if job.queue else ""
+    return (
+        f"It is asked to stop. Its worker has no supervisor, so a thread that hangs goes on{keeps}."
+        " To give the job up at once, press r and then f instead."
+    )
+
+
 class _OneJob:
     """The questions about one job. They act on the record that was shown, so a job that has changed is refused."""
 
@@ -128,8 +150,7 @@ class _OneJob:
 
     def ask_to_cancel(self) -> None:
         if self._job.phase == STARTED:
-            effect = "Its worker asks it to stop. It keeps its queue until it does; to free that now, reset it."
-            effect += " This cannot be undone."
+            effect = f"{_how_it_stops(self._job, self._console.vitals.holder_of(self._job))} {NO_UNDO}"
             self._ask("cancel", span(effect, "muted"), self._jobs.cancel, "Cancelling job #{}: it was asked to stop.")
         else:
             self._ask("cancel", span(EFFECTS["cancel"], "muted"), self._jobs.cancel, "Cancelled job #{}.")

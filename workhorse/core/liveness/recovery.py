@@ -111,12 +111,14 @@ def recover(conn: Connection, worker_id: int, rescuer: Rescuer) -> Recovered | N
     ended = [(outcome, verdicts.get(outcome.claim.key)) for outcome in outcomes]
     lost = [(outcome, verdict != FAILED) for outcome, verdict in ended if verdict in (FAILED, finish.RETRYING)]
     ids = ", ".join(str(outcome.claim.id) for outcome in outcomes)
-    detail = f"{state}; took back {counted(len(outcomes), 'job')}" + (f": {ids}" if ids else "")
+    is_planned = state == "dead" and bool(death.overdue) and not death.is_crash
+    taken = f"took back {counted(len(outcomes), 'job')}" + (f": {ids}" if ids else "")
+    detail = f"{death.how if is_planned else state}; {taken}"
     if death.is_crash and started:
         culprit, jobs = losses.culprit_among(started, death), [claim.id for claim in started]
         crash_log.add(conn, rescuer.label, f"worker {label}", death.how, culprit.id if culprit else None, jobs)
     entry = action_log.add(conn, rescuer.label, "recover", f"worker {label}", detail)
-    return Recovered(f"worker {label} is {detail}", lost, entry)
+    return Recovered(f"worker {label} {detail}" if is_planned else f"worker {label} is {detail}", lost, entry)
 
 
 class Recovery:
