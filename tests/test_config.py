@@ -211,6 +211,10 @@ def test_init_writes_a_file_that_runs_as_it_is(cli, project):
     assert "exists already" in cli("init").complaint
 
 
+def test_init_names_the_step_that_makes_the_tables_of_an_apps_own_database(cli, project):
+    assert "next: `workhorse db upgrade`, then" in cli("init", "--app", "shop:app").out
+
+
 def test_init_keeps_a_password_from_other_users(cli, project):
     assert "hunter2" not in cli("init", "--db", "postgresql://app:hunter2@127.0.0.1/shop", "--app", "shop:app").out
     assert (project.folder / "workhorse.toml").stat().st_mode & 0o077 == 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 
 import psutil
@@ -9,6 +10,7 @@ import pytest
 from sqlalchemy import text
 from sqlalchemy.exc import OperationalError
 
+from tests.support.project import Project
 from tests.support.terminal import Terminal
 from tests.support.waiting import wait_for_state, wait_until
 from workhorse import Workhorse
@@ -165,3 +167,27 @@ def test_the_commands(site, app):
     assert "ImproperlyConfigured: TASKS['default']['OPTIONS']: unknown option 'atomik'" in site.manage(
         "check", status=1
     )
+
+
+@pytest.mark.databases("sqlite")
+@pytest.mark.parametrize("python", ["main"], indirect=True)
+def test_a_soft_restart_follows_the_link_to_a_release_with_the_project_in_a_subfolder(site, app, tmp_path):
+    assert "`python manage.py workhorse run`" in site.manage("workhorse", "init")
+    assert "database =" not in site.read("workhorse.toml")
+    site.write("shop/jobs.py", site.read("shop/jobs.py") + "app.job(lambda: __file__, name='where', result=True)\n")
+    for release in ("old", "new"):
+        shutil.copytree(site.folder, tmp_path / release / "src")
+        shutil.copy(site.folder / "workhorse.toml", tmp_path / release)
+    current, where = tmp_path / "current", app.job(lambda: None, name="where")
+    current.symlink_to("old")
+
+    with Project(tmp_path / "elsewhere") as elsewhere:
+        command = [current / "src/manage.py", "workhorse", "run", "--config", current / "workhorse.toml"]
+        supervisor = elsewhere.start(*command, program=site.python)
+        assert wait_for_state(app, where.enqueue(), "succeeded").result == str(tmp_path / "old/src/shop/jobs.py")
+        [old] = supervisor.workers()
+        current.unlink()
+        current.symlink_to("new")
+        supervisor.send_signal(signal.SIGUSR1)
+        wait_until(lambda: not old.is_running(), what=supervisor.output)
+        assert wait_for_state(app, where.enqueue(), "succeeded").result == str(tmp_path / "new/src/shop/jobs.py")

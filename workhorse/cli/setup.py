@@ -18,12 +18,11 @@ _STARTER = """\
 # Settings of `workhorse`. Relative paths start in this file's folder.
 # After an edit: `workhorse run --dry-run` checks it, and `workhorse soft-restart` applies it to the daemon.
 
-{database}
-{app}
+{sources}
 
 # name = "shop"   # needed if several applications share the database
 # log_file = "workhorse.log"
-# alert_command = "mail -s workhorse ops@example.com"   # gets the problem as JSON
+# alert_to = ["mailto://localhost?to=ops@example.com"]   # needs the extra `alerts`; try it with `workhorse alerts test`
 # keep_finished = "30d"   # how long succeeded and cancelled jobs stay, or "forever"
 
 # In place of a crontab line:
@@ -32,28 +31,37 @@ _STARTER = """\
 # command = ["rsync", "-a", "/source/", "/backup/"]   # or a text, for a shell
 # timeout = "50m"
 """
+_UNDER_DJANGO = "# Django names the database and the jobs, so put `python manage.py` before each `workhorse` command."
 
 
 @commands.add("init", "init", "init --app shop.jobs:app --db postgresql://app@db/shop")
 def init(ctx: Context) -> None:
     """Write a starter workhorse.toml that runs as it is."""
     from workhorse.config import FILE_NAME, Config, has_password
+    from workhorse.model.settings_files import DJANGO_PATH
 
     given = sources(ctx)
     path = given.get("config") or Path(os.environ.get("WORKHORSE_CONFIG") or FILE_NAME)
     url = Config().url(given["database"]) if "database" in given else None
-    text = _STARTER.format(
-        database=_line("database", given.get("database"), "postgresql://app@db/shop", "by default, workhorse.db here"),
-        app=_line("app", given.get("app"), "shop.jobs:app", "your jobs, as module:attribute"),
-    )
+    is_django = DJANGO_PATH in os.environ
+    default = "by default the app's own, or else workhorse.db here"
+    database = _line("database", given.get("database"), "postgresql://app@db/shop", default)
+    app = _line("app", given.get("app"), "shop.jobs:app", "your jobs, as module:attribute")
+    text = _STARTER.format(sources=_UNDER_DJANGO if is_django else f"{database}\n{app}")
     mode = 0o600 if url and has_password(url) else 0o666
     try:
         with open(path, "x", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(text)
     except FileExistsError:
         raise Refused(f"{path} exists already, and was left as it is") from None
-    needs_tables = url is not None and url.get_backend_name() != "sqlite"
-    output.say(f"wrote {path}; next: {'`workhorse db upgrade`, then ' * needs_tables}`workhorse run`")
+    needs_tables = url.get_backend_name() != "sqlite" if url else "app" in given  # An app's own may be a server.
+    if is_django:
+        steps = "`python manage.py migrate`, then `python manage.py workhorse run`"
+    elif needs_tables:
+        steps = "`workhorse db upgrade`, then `workhorse run`"
+    else:
+        steps = "`workhorse run`"
+    output.say(f"wrote {path}; next: {steps}")
 
 
 def _line(key: str, value: str | None, example: str, remark: str) -> str:

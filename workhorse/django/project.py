@@ -11,11 +11,13 @@ from django.conf import settings
 
 from workhorse.django import libraries
 from workhorse.django.application import app
+from workhorse.model.settings_files import DJANGO_PATH
 
 __all__ = ["app"]
 
-# `manage.py` passes its search path on, since a worker's process does not start as that script.
-sys.path += [one for one in os.environ.get("WORKHORSE_DJANGO_PATH", "").split(os.pathsep) if one not in ("", *sys.path)]
+# Links are resolved, so that an old worker's late imports stay in its release after a deploy switches one.
+_folders = [os.path.realpath(one) for one in os.environ.get(DJANGO_PATH, "").split(os.pathsep) if one]
+sys.path += [one for one in _folders if one not in sys.path]
 if not apps.ready:
     django.setup()
 if urls := getattr(settings, "ROOT_URLCONF", None):

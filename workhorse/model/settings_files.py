@@ -17,6 +17,9 @@ from workhorse.model.values import read_path
 
 LogFormat = Literal["text", "json"]
 
+# `manage.py` passes its search path on in this variable, since a worker's process does not start as that script.
+DJANGO_PATH = "WORKHORSE_DJANGO_PATH"
+
 
 class Source(NamedTuple):
     path: Path

@@ -11,7 +11,7 @@ import msgspec
 from workhorse.config import Config, Group
 from workhorse.model.errors import InvalidInput, WorkhorseError
 from workhorse.model.settings import WorkerSettings
-from workhorse.model.settings_files import working_folder
+from workhorse.model.settings_files import DJANGO_PATH, working_folder
 from workhorse.model.text import refuse_unknown
 from workhorse.runners.programs.line import Line
 from workhorse.schedules import command_warnings
@@ -114,7 +114,11 @@ class Deployment:
         config = self.config
         python = self._through_link(Path(sys.executable))
         folders = [self._through_link(one) for one in (working_folder(), config.folder) if one.is_absolute()]
-        return program_for(python, folders, database=config.given_database, config=config.path, app=config.given_app)
+        program = program_for(python, folders, database=config.given_database, config=config.path, app=config.given_app)
+        if search_path := os.environ.get(DJANGO_PATH):  # Python has resolved the link in the folder of `manage.py`.
+            entries = (self._through_link(Path(one)) for one in search_path.split(os.pathsep))
+            program.env[DJANGO_PATH] = os.pathsep.join(entries)
+        return program
 
     def _through_link(self, path: Path) -> str:
         """Spells a path inside a release through the link to that release, so that it follows a later deploy."""

@@ -11,6 +11,7 @@ from django.db import connections
 
 from workhorse.cli.root import invoke
 from workhorse.django.application import PROJECT
+from workhorse.model.settings_files import DJANGO_PATH
 
 
 class Command(BaseCommand):
@@ -37,7 +38,7 @@ class Command(BaseCommand):
 
 def _run(arguments: list[str], *, owns_process: bool = False) -> int:
     os.environ["WORKHORSE_APP"] = f"{PROJECT}:app"
-    os.environ["WORKHORSE_DJANGO_PATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    os.environ[DJANGO_PATH] = os.pathsep.join(map(os.path.abspath, sys.path))
     if arguments[:1] == ["run"]:  # A supervisor would never again use, or close, what the start has opened.
         connections.close_all()
     if arguments[:1] != ["tui"]:
