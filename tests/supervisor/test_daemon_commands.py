@@ -116,7 +116,8 @@ def test_stale_files_with_a_reused_pid_mislead_nobody(daemon, project, stranger)
     roster = {"supervisor": stranger.pid, "processes": [{"slot": "worker.1", "pid": stranger.pid, "state": "running"}]}
     project.write("state/processes.json", json.dumps(roster))
     for command in ("status", "soft-restart", "kill"):
-        assert "not running" in daemon(command, expect=2).stderr
+        complaint = daemon(command, expect=2).stderr
+        assert "not running" in complaint and "`workhorse run` is no daemon" in complaint
     project.write("state/supervisor.pid", str(stranger.pid))
     daemon("start")
     assert len(daemon.processes()) == 2

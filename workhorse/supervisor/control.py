@@ -112,7 +112,10 @@ class Control:
         return [ProcessStatus("supervisor", supervisor.pid, "running", self._state.older_file()), *workers]
 
     def report_not_running(self) -> bool:
-        self._warn(f"not running (no supervisor holds {self._state.supervisor_lock})")
+        self._warn(
+            f"the daemon is not running (no supervisor holds {self._state.supervisor_lock}). "
+            "`workhorse run` is no daemon: send it USR1 for a soft restart, or TERM to stop it"
+        )
         return False
 
     def _start(self, action: str, deployment: Deployment) -> bool:
