@@ -108,7 +108,8 @@ def test_a_nightly_command_that_hangs_is_critical_before_its_next_occurrence(app
         (problem,) = app.problems()
         assert (problem.kind, problem.severity, problem.schedule) == ("schedule_hung", "critical", "backup")
         operator.applies(problem, "jobs cancel")
-        operator.is_left_with()
+        wait_for_state(app, job, "cancelled")
+        operator.is_left_with("schedule_cancelled")
 
 
 def test_a_backlog_behind_a_limit_ends_when_the_limit_is_raised(app, operator):
