@@ -118,7 +118,9 @@ def test_the_tour_passes_every_place_that_sends_a_statement(toured, require):
     assert_none(p for p in places if (p[0], p[2].end_lineno, p[2].end_col_offset) not in reached)
 
 
-def test_the_tour_runs_every_line_that_builds_a_statement(toured):
+def test_the_tour_runs_every_line_that_builds_a_statement(toured, require):
+    require(not importlib.util.find_spec("celery") and "Celery is not installed")
+
     def builds(function, node):
         is_builder = [argument.arg for argument in function.args.args[:1]] == ["sql"]
         return is_builder and isinstance(node, ast.Return | ast.Assign | ast.AnnAssign | ast.AugAssign)
