@@ -98,10 +98,11 @@ class Connection(BareConnection):
         return self._send(statement, values).fetchall()  # type: ignore[no-any-return]
 
     def only_value(self, statement: Statement, /, **values: Any) -> Any:
-        """Returns the one value of a compound statement, which needs a direct connection."""
+        """Returns the one value of a statement. If that is a compound one, the connection must be direct."""
         cursor = self._send(statement, values)
         (value,) = cursor.fetchone()
-        cursor.nextset()  # MariaDB sends one more reply for the statement as a whole.
+        if self.direct:
+            cursor.nextset()  # MariaDB sends one more reply for the statement as a whole.
         return value
 
     def run(self, statement: Statement, /, **values: Any) -> int:
