@@ -122,7 +122,7 @@ def parse(words, monkeypatch):
         return
     # A group's options act as soon as they are read: --install-completion writes to the home folder.
     if set(rest) - {"--help", *(name for option in command.params for name in option.opts)}:
-        raise typer.TyperException(f"no such command: {rest}")
+        raise typer.BadParameter(f"no such command: {rest}")
 
 
 @pytest.fixture(scope="module")
@@ -239,7 +239,7 @@ def test_commands_and_options_that_the_text_names_exist(page, monkeypatch):
 )
 def test_a_wrong_command_line_is_noticed(block, project, monkeypatch):
     *_, words = command_lines(project.write("page.md", f"```sh\n{block}\n```\n"))
-    with pytest.raises((typer.TyperException, InvalidInput)):
+    with pytest.raises((typer.BadParameter.__base__, InvalidInput)):
         parse(words, monkeypatch)
 
 

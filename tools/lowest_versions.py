@@ -9,3 +9,4 @@ extras = [wanted for name, extra in project["optional-dependencies"].items() if 
 for requirement in project["dependencies"] + extras:
     name, lowest = re.match(r"([\w-]+).*?>=([\d.]+)", requirement).groups()
     print(f"{name}=={lowest}")
+print("kombu==5.3.0")  # It is as old as that Celery. The newest one refuses the oldest redis.

@@ -219,6 +219,7 @@ def test_both_releases_share_keys_alerts_and_counts(released, new, start_release
 
 @pytest.mark.databases("postgres")
 def test_no_alert_is_sent_twice_through_an_upgrade(start_released, project, new, monkeypatch):
+    pytest.importorskip("apprise", minversion="2.5", reason="version 0.2 needs a newer Apprise than today's does")
     monkeypatch.setattr(alerter, "_SHARE_OF_TIME", 1)  # Or on a crowded machine it would seldom look.
 
     def told():

@@ -167,6 +167,7 @@ def service_at(address: str) -> Any:
         service: Any = apprise.Apprise.instantiate(address) if address.isprintable() else None
         is_mail = isinstance(service, NotifyEmail)
         given = type(service).parse_url(address)["targets"] if is_mail else []
+        given = [part for one in given for part in one.split(",")]  # Apprise 1 splits only between whole addresses.
         dropped = [name for name in parse_emails(given) if not is_email(name)]  # type: ignore[no-untyped-call]
     if service is None:
         raise InvalidInput("is not one that Apprise can use: its scheme is unknown, or a part is missing or wrong")
