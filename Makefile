@@ -28,6 +28,7 @@ docs: .venv-docs/installed
 # Compiled first, or each of the many processes that the tests start would do it where bytecode is not kept.
 test: $(VENV)/installed $(if $(NEWER_PYTHON),.venv-django/installed)
 	$(BIN)/python -m compileall -q workhorse tui tests
+	$(if $(NEWER_PYTHON),.venv-django/bin/python -m compileall -q workhorse tui tests)
 	$(BIN)/pytest -q -n 5 $(ARGS)
 
 test-versions:

@@ -6,13 +6,14 @@ import time
 def wait_until(predicate, timeout=30, what=""):
     """Call `predicate` until it returns something truthy, and return that."""
     deadline = time.monotonic() + timeout
-    pause = 0.002
+    pause, used = 0.002, time.thread_time()
     while not (value := predicate()):
         if time.monotonic() >= deadline:
             what = what or getattr(predicate, "__qualname__", repr(predicate))
             raise AssertionError(f"waited {timeout} s in vain for {what} (last value: {value!r})")
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.05)
+        # A costly question is asked less often, or it would take the processor from the work that it waits for.
+        time.sleep(max(pause, min(5 * (time.thread_time() - used), 0.2)))
+        pause, used = min(pause * 1.5, 0.05), time.thread_time()
     return value
 
 
