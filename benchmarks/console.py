@@ -10,6 +10,7 @@ On SQLite the database's work is part of the console's own.
 import argparse
 import contextlib
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -291,6 +292,7 @@ def measure(url, folder, seconds, jobs):
 
 def main():
     arguments, results = parse_arguments(), {}
+    os.environ["TZ"] = "Europe/Berlin"  # The key z is timed, which changes nothing where the local zone is UTC.
     for kind in arguments.db or DATABASES:
         if kind in SERVERS and (reason := SERVERS[kind].missing()):
             print(f"Skipping {kind}: {reason}", file=sys.stderr)
