@@ -8,13 +8,12 @@ which takes longer than such a job does. A second thread watches meanwhile, and 
 jobs turn out to be slow.
 """
 
-import contextlib
 import enum
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 
@@ -101,7 +100,7 @@ class ThreadRunner:
         """Performs attempts until one leaves garbage. The collector hands that one in, once it has freed that."""
         thread, age = threading.current_thread(), leftovers.garbage_age()
         with self._crash_record.row() as row:
-            for attempt in self._attempts():
+            while attempt := self._next_attempt():
                 row[0] = attempt.claim.id
                 # It gets a context of its own, so that nothing one job sets reaches the next.
                 attempt.context.variables.copy().run(self._perform, attempt)
@@ -113,14 +112,19 @@ class ThreadRunner:
                 del attempt  # An idle thread must not keep its last job's arguments alive.
         self._collector.collect(thread, leftovers.EVER)
 
-    def _attempts(self) -> Iterator[Attempt]:
-        """Yields the attempts that this thread is to perform, until it is told to end."""
-        for call in iter(self._calls.get, None):
-            if call is _Call.RUN or self._are_slow():
-                with contextlib.suppress(IndexError):  # No attempt is left.
-                    while True:
-                        self._begun += 1
-                        yield self._waiting.popleft()
+    def _next_attempt(self) -> Attempt | None:
+        """Takes an attempt that waits, or else waits to be called to one. Returns None once the thread is to end."""
+        while True:
+            try:
+                attempt = self._waiting.popleft()
+            except IndexError:
+                while (call := self._calls.get()) is _Call.WATCH and not self._are_slow():
+                    pass
+                if call is None:
+                    return None
+            else:
+                self._begun += 1
+                return attempt
 
     def _are_slow(self) -> bool:
         """Watches the waiting attempts until all have begun, or calls a thread for each if they begin too slowly."""
