@@ -182,6 +182,26 @@ def test_due_jobs_that_nobody_starts_for_no_known_reason(impatient, operator):
             assert kinds(impatient) == []
 
 
+@pytest.mark.databases("postgres")
+def test_jobs_that_wait_while_more_urgent_ones_start_are_no_standstill(impatient, operator):
+    job = noop_job(impatient).enqueue()
+    done = threading.Event()
+
+    @impatient.job(priority=-1, queue="urgent")
+    def urgent():
+        if not done.wait(0.2):
+            urgent.enqueue()
+
+    with impatient.engine.connect() as stranger:
+        # The lock stands in for a flood, which would leave no slot for this job at the moments when the worker claims.
+        stranger.execute(select(schema.jobs.c.id).where(schema.jobs.c.id == job.id).with_for_update())
+        with impatient.worker():
+            operator.finds("standstill")
+            urgent.enqueue()
+            wait_until(lambda: "standstill" not in kinds(impatient))
+            done.set()
+
+
 @only_sqlite
 def test_a_worker_on_sqlite_that_lives_but_cannot_write(impatient, operator):
     with impatient.worker(dead_after=0.5):

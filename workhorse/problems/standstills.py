@@ -179,7 +179,15 @@ def _standing_still(view: SystemView) -> list[Queue]:
         name = named_queue(queue.name)
         if queue.status != "moving" or queue.running or not is_old(name, queue.oldest_due_at):
             return False
-        return not view.meter.rates(queue.name, view.patience(_STILL_FOR, name), None).leaving
+        patience = view.patience(_STILL_FOR, name)
+        return not view.meter.rates(queue.name, patience, None).leaving and not is_overtaken(queue, patience)
+
+    def is_overtaken(queue: Queue, patience: float) -> bool:
+        """Whether its workers are starting more urgent jobs. Quick ones leave slots free whenever a heartbeat looks."""
+        serving = {worker.id for worker in view.serving(named_queue(queue.name))}
+        started = [job.priority for job in view.held if job.worker_id in serving and view.age(job) < patience]
+        first = job_queries.page(view.conn, JobFilter(states=("due",), queue=queue.name), 1, None) if started else []
+        return bool(first) and min(started) < first[0].priority
 
     waits = view.longest_waits if view.running else {}
     old = [queue for queue, at in waits.items() if queue not in view.paused_queues and is_old(queue, from_micros(at))]
