@@ -26,7 +26,7 @@ def _ours(drain, tuned, delayed=None):
 # Each `n` is about a second's work or less, so slow systems get fewer jobs.
 SETTINGS = {
     "sqlite": {
-        OURS: _ours(drain=8000, tuned=25_000),
+        OURS: _ours(drain=20_000, tuned=60_000),
         "huey": {
             "drain": ["n=3000 concurrency=10"],
             "tuned": ["n=3000 concurrency=1"],

@@ -33,7 +33,7 @@ from workhorse.db.database import Database
 from workhorse.db.dialects.base import LOCK_WAIT, Dialect
 from workhorse.keys.successors import Successors
 from workhorse.model.attempts import Claim, Outcome
-from workhorse.model.states import EXPIRED, SNOOZED, SUCCEEDED, WAITS_AGAIN
+from workhorse.model.states import EXPIRED, FAILED, SNOOZED, SUCCEEDED, WAITS_AGAIN
 from workhorse.results import result_rows
 
 _NUDGES_PER_EXCHANGE = 1_000
@@ -167,8 +167,11 @@ class Exchange:
         return outlook.has_work or bool(self._owed or self._perhaps_expired)
 
     def _may_wait(self, outcomes: Sequence[Outcome], queues: set[str], count: int) -> set[str]:
-        """The queues whose settling can wait for the next poll, where one pass does it for many jobs."""
-        is_routine = count > 0 and all(outcome.state == SUCCEEDED for outcome in outcomes)
+        """The queues whose settling can wait for the next poll, where one pass does it for many jobs.
+
+        A failure may block an ordered queue. But such a queue has no other ready job, so nothing starts meanwhile.
+        """
+        is_routine = count > 0 and all(outcome.state in (SUCCEEDED, FAILED) for outcome in outcomes)
         return queues if is_routine and self._can_all_wait(queues, count) else set()
 
     def _can_all_wait(self, queues: Collection[str], count: int) -> bool:

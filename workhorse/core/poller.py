@@ -9,13 +9,13 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice, takewhile
-from queue import Empty, SimpleQueue
 
 from workhorse.core import finish
 from workhorse.core.attempt.attempt import Attempt
 from workhorse.core.attempt.context import Context
 from workhorse.core.claim import Claimer, Room
 from workhorse.core.exchange import Exchange, Reply
+from workhorse.core.inbox import Inbox
 from workhorse.core.liveness.heartbeat import Heartbeat
 from workhorse.core.liveness.worker_rows import Profile
 from workhorse.core.periodic import Periodic
@@ -33,6 +33,7 @@ log = logging.getLogger("workhorse.worker")
 # `_gather` delays an exchange so that more outcomes share its cost. Beyond this many, waiting would save little.
 _ENOUGH_OUTCOMES = 100
 _MOST_COMPARED = 1_000  # `_gather` looks at no more running jobs, so that it stays cheap beside 10,000 of them.
+_BUSY = 0.5  # Of a core
 # Seconds
 _SHORTEST_PAUSE = 0.002
 _SHORTEST_GATHERING, _LONGEST_GATHERING = 0.004, 0.02
@@ -79,7 +80,7 @@ class Poller:
     def __init__(self, context: Context, heartbeat: Heartbeat, reporter: Reporter, on_poll: Callable[[], None]) -> None:
         me, settings = heartbeat.me, context.settings
         self._context, self._heartbeat, self._reporter, self._on_poll = context, heartbeat, reporter, on_poll
-        self._inbox: SimpleQueue[Attempt | Profile | None] = SimpleQueue()
+        self._inbox: Inbox[Attempt | Profile | None] = Inbox()
         self._runners = Runners(CommandRunner(context, lambda: heartbeat.descriptor), self._inbox.put)
         self.claimer = Claimer(me.id, me.label, me.profile.job_names, me.profile.queues, context.registry.fits)
         self.scheduler = Scheduler(context, frozenset(me.profile.schedules), me.label)
@@ -218,22 +219,27 @@ class Poller:
             self._gather()
 
     def _gather(self) -> None:
-        """Gives the jobs that began together a moment to end, since ten outcomes cost much the same as one."""
+        """Gives the jobs that began together a moment to end, since ten outcomes cost much the same as one.
+
+        It waits longer while they keep the core busy, as further jobs would then get no more work done.
+        """
         window = min(max(2 * self._exchange_took, _SHORTEST_GATHERING), _LONGEST_GATHERING)
-        began_at, until = self._finished[0].began_at, time.monotonic() + window
+        began_at, since, used = self._finished[0].began_at, time.monotonic(), time.process_time()
         latest_first = takewhile(lambda one: one.began_at >= began_at - window, reversed(self.running.values()))
         together = sum(one.began_at <= began_at + window for one in islice(latest_first, _MOST_COMPARED))
-        while len(self._finished) < min(together, _ENOUGH_OUTCOMES) and self._collect(until):
-            pass
+        until = since + window
+        while (missing := min(together, _ENOUGH_OUTCOMES) - len(self._finished)) > 0:
+            self._collect(until, missing)
+            if (now := time.monotonic()) >= until:
+                if now - since > _LONGEST_GATHERING or time.process_time() - used < _BUSY * (now - since):
+                    break
+                until = now + window
 
-    def _collect(self, until: float) -> bool:
-        """Takes all that is in the inbox. Returns False if nothing came in time."""
-        inbox = self._inbox
-        try:
-            items = [inbox.get(timeout=max(until - time.monotonic(), 0))]
-        except Empty:
-            return False
-        for item in items + [inbox.get() for _ in range(inbox.qsize())]:
+    def _collect(self, until: float, count: int = 1) -> None:
+        """Waits for so many items, and takes all that are in the inbox."""
+        if not (items := self._inbox.take(count, until)):
+            return
+        for item in items:
             if isinstance(item, Attempt):
                 self._finished.append(item)
             else:
@@ -244,7 +250,6 @@ class Poller:
                     self._firing.due_at = 0.0
         if self._finished:
             self._ended_at = time.monotonic()
-        return True
 
     def _fire(self) -> float | None:
         """Enqueues the runs of schedules that are due. Returns the seconds until it should be called again."""

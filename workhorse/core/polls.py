@@ -25,7 +25,7 @@ from workhorse.tables.schema import const, meta, nudges
 # its time. `_LATEST` caps the wait.
 _SPACING = 40
 _SPACING_WHEN_WOKEN = 15  # A notification says that there is something new to find.
-_SPACING_OF_SETTLING = 8  # Settling can take far longer than a poll's reads, so it has a smaller multiple.
+_SPACING_OF_SETTLING = 20  # Settling can take far longer than a poll's reads, so it has a smaller multiple.
 # Seconds
 _SOONEST, _LATEST = 0.05, 0.5
 FIRST_RETRY, _LONGEST_RETRY = 0.002, 0.1
@@ -98,10 +98,8 @@ class PollClock:
         self.retry_in = FIRST_RETRY  # The pause while another transaction holds a queue or a job that we need.
 
     def due_in(self, is_woken: bool) -> float:
-        if is_woken:
-            spacing = _SPACING_WHEN_WOKEN * self._poll_took
-        else:
-            spacing = max(_SPACING * self._poll_took, _SPACING_OF_SETTLING * self._settling_took, _SOONEST)
+        spacing = _SPACING_WHEN_WOKEN * self._poll_took if is_woken else max(_SPACING * self._poll_took, _SOONEST)
+        spacing = max(spacing, _SPACING_OF_SETTLING * self._settling_took)
         return self._polled_at + min(spacing, _LATEST) - time.monotonic()
 
     def begin_poll(self) -> None:

@@ -4,18 +4,17 @@ A thread ends when its job has failed, or has left a connection open. Its local 
 `scoped_session`, may hold half of that job's work.
 
 Very quick jobs run one after another in one thread. In several, each log line would hand the GIL to another thread,
-which takes longer than such a job does. A second thread watches meanwhile, and calls all the others as soon as the
+which takes longer than such a job does. The poller watches meanwhile, and calls all the other threads as soon as the
 jobs turn out to be slow.
 """
 
-import enum
 import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from workhorse.core.attempt import leftovers
 from workhorse.core.attempt.attempt import Attempt
@@ -31,13 +30,6 @@ _WATCH_EVERY = 0.001
 _SLOW_FOR = 0.1  # Once jobs were slow, those that come in this time each get a thread at once.
 
 
-class _Call(enum.Enum):
-    """What an idle thread is asked to do. Each waiting attempt has a call to run of its own, or is being watched."""
-
-    RUN = enum.auto()
-    WATCH = enum.auto()
-
-
 class ThreadRunner:
     """Only the poller's thread calls its public methods. `perform` gives an attempt its outcome."""
 
@@ -51,8 +43,8 @@ class ThreadRunner:
         self._crash_record = crash_record
         self._perform, self._finished, self._collector = perform, finished, collector
         self._waiting: deque[Attempt] = deque()
-        self._calls: SimpleQueue[_Call | None] = SimpleQueue()
-        self._begun = 0  # How many attempts the threads have taken.
+        self._calls: SimpleQueue[bool] = SimpleQueue()  # True wakes an idle thread, and False ends one.
+        self._gone_idle: SimpleQueue[None] = SimpleQueue()  # A thread adds an entry when it finds no attempt waiting.
         self._slow_until = 0.0
         self._spent: SimpleQueue[None] = SimpleQueue()  # It has an entry for each thread that ended with its job.
         self._threads = 0
@@ -60,14 +52,28 @@ class ThreadRunner:
         self._add_thread()
 
     def start(self, attempts: Sequence[Attempt], busy: int) -> None:
-        """Queues the attempts, and adds threads while any waits. `busy` counts all that need a thread, these too."""
+        """Sees to it that each attempt begins. `busy` counts all that need a thread, these too."""
+        while not self._gone_idle.empty():
+            self._gone_idle.get()
         self._waiting.extend(attempts)
         if len(attempts) > 1 and time.monotonic() > self._slow_until:
-            self._calls.put(_Call.RUN)
-            self._calls.put(_Call.WATCH)
-        else:
-            self._call_to_run(len(attempts))
-        while self._living_threads() < min(busy, MAX_THREADS) and self._waiting:
+            self._call(1, busy - len(attempts) + 1)
+            if self._are_quick():
+                return
+            self._slow_until = time.monotonic() + _SLOW_FOR
+        self._call(min(len(attempts), len(self._waiting)), busy)
+
+    def keep_only(self, busy: int) -> None:
+        """Ends the threads that have no job."""
+        for _ in range(self._living_threads() - busy):
+            self._calls.put(False)
+            self._threads -= 1
+
+    def _call(self, count: int, threads: int) -> None:
+        """Wakes `count` idle threads. While an attempt waits, it starts new ones until there are `threads`."""
+        for _ in range(count):
+            self._calls.put(True)
+        while self._living_threads() < min(threads, MAX_THREADS) and self._waiting:
             try:
                 self._add_thread()
             except RuntimeError as error:  # Waiting here keeps the worker from claiming still more.
@@ -76,15 +82,16 @@ class ThreadRunner:
                 self._has_warned = True
                 time.sleep(_TRY_AGAIN_IN)
 
-    def keep_only(self, busy: int) -> None:
-        """Ends the threads that have no job."""
-        for _ in range(self._living_threads() - busy):
-            self._calls.put(None)
-            self._threads -= 1
-
-    def _call_to_run(self, count: int) -> None:
-        for _ in range(count):
-            self._calls.put(_Call.RUN)
+    def _are_quick(self) -> bool:
+        """Waits until all attempts have begun. Returns False as soon as they begin too slowly."""
+        while left := len(self._waiting):
+            since = time.monotonic()
+            try:
+                self._gone_idle.get(timeout=_WATCH_EVERY)
+            except Empty:
+                if self._waiting and time.monotonic() - since > (left - len(self._waiting)) * _QUICK_JOB:
+                    return False
+        return True
 
     def _living_threads(self) -> int:
         while not self._spent.empty():
@@ -116,23 +123,8 @@ class ThreadRunner:
         """Takes an attempt that waits, or else waits to be called to one. Returns None once the thread is to end."""
         while True:
             try:
-                attempt = self._waiting.popleft()
+                return self._waiting.popleft()
             except IndexError:
-                while (call := self._calls.get()) is _Call.WATCH and not self._are_slow():
-                    pass
-                if call is None:
+                self._gone_idle.put(None)
+                if not self._calls.get():
                     return None
-            else:
-                self._begun += 1
-                return attempt
-
-    def _are_slow(self) -> bool:
-        """Watches the waiting attempts until all have begun, or calls a thread for each if they begin too slowly."""
-        while self._waiting:
-            begun, since = self._begun, time.monotonic()
-            time.sleep(_WATCH_EVERY)
-            if self._waiting and time.monotonic() - since > (self._begun - begun) * _QUICK_JOB:
-                self._slow_until = time.monotonic() + _SLOW_FOR
-                self._call_to_run(len(self._waiting))
-                return True
-        return False

@@ -100,6 +100,18 @@ def _has_a_free_descriptor() -> bool:
     return True
 
 
+def _schedule_as_batch() -> None:
+    """Tells Linux that a thread of this process need not run the moment that it wakes. Its share of the CPU stays.
+
+    A job's thread that pushes another off the core mostly finds the GIL taken, and goes back to sleep. Call this before
+    threads start, since they inherit it. A policy that the administrator has chosen is kept.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _pin_import_path() -> None:
     """Makes the entries of `sys.path` absolute, since a job may change the folder."""
     with contextlib.suppress(FileNotFoundError):  # The folder is deleted, and nothing can be imported from it.
@@ -120,6 +132,7 @@ class SupervisedWorker:
         self._is_retiring = self._has_polled = False
 
     def work(self, find_config: Callable[[], Config]) -> bool:
+        _schedule_as_batch()
         path = self._state.worker_lock(self._seat, os.getpid()) if self._state and self._assignment.is_daemon else None
         try:
             with state_folder.holding(path) if path else contextlib.nullcontext() as lock:

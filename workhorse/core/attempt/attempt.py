@@ -89,6 +89,8 @@ class Attempt:
     can_be_interrupted = False
     _has_code_ended = _has_committed = False
     _result: str | None = None
+    _stopper: Stopper | None = None
+    _notebook: Notebook | None = None
     _transaction: Transaction | None = None
     _lock: "threading.Lock | None" = None  # It exists once the job has used its transaction.
 
@@ -99,7 +101,17 @@ class Attempt:
         self.context = context
         self.began_at = began_at
         self.definition = context.registry.jobs.get(claim.name)  # None for a command.
-        self.stopper, self.notebook = Stopper(), Notebook()
+
+    # Most attempts are neither stopped nor note anything, so these two are made at their first use. Several threads may
+    # get there at once, and `setdefault` gives them all the same one.
+
+    @property
+    def stopper(self) -> Stopper:
+        return self._stopper or vars(self).setdefault("_stopper", Stopper())
+
+    @property
+    def notebook(self) -> Notebook:
+        return self._notebook or vars(self).setdefault("_notebook", Notebook())
 
     @property
     def id(self) -> int:
@@ -141,7 +153,7 @@ class Attempt:
                 enclose(self, partial(work, run), self._report_if_late)
             else:
                 self._run_and_commit(run)
-            notes = self.notebook.notes and self.notes()
+            notes = self._notebook and self.notes()
             outcome = Outcome(self.claim, SUCCEEDED, None, notes, self._has_committed, self._result)
         except NeverBegan:
             outcome = Outcome(self.claim, WAITS_AGAIN)
@@ -184,7 +196,7 @@ class Attempt:
             run(self)
         finally:
             self._has_code_ended = True
-            if self.stopper.given_up_with:
+            if self._stopper and self._stopper.given_up_with:
                 # The watchdog has given the job up and ended its transaction. So it fails with its timeout or cancel,
                 # even if its code has returned since.
                 self.stopper.raise_if_stopped()

@@ -56,7 +56,8 @@ class ChildAttempt(Attempt):
         """Only the main thread may make one."""
         super().__init__(claim, context, time.monotonic())
         self._line = line
-        self.notebook: _SentNotebook = _SentNotebook(self.say)
+        notebook = self._notebook = _SentNotebook(self.say)
+        self.send_progress = notebook.send_progress
         forked.handle_here_only(INTERRUPT, lambda *_: self._raise_if_due())
 
     def call(self) -> Awaitable[Any] | None:

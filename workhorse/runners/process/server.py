@@ -97,7 +97,7 @@ class Server(Notifier):
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, OSError, ValueError):
                 stream.flush()
-        attempt.notebook.send_progress()
+        attempt.send_progress()
         self._attempt = None
         assert attempt.outcome
         fields = msgspec.to_builtins(msgspec.structs.asdict(attempt.outcome) | {"claim": None, "notes": None})
@@ -117,7 +117,7 @@ class Server(Notifier):
             if line.has_message or readable(line.fileno(), within_ms=round(PROGRESS_EVERY * 1_000)):
                 self._hear(line.receive())
             elif attempt := self._attempt:
-                attempt.notebook.send_progress()
+                attempt.send_progress()
         self._is_dismissed = True
         self._context.stopping.set()
         self._claims.put(None)
