@@ -5,6 +5,7 @@ import functools
 import gc
 import itertools
 import os
+import shutil
 import signal
 
 import pytest
@@ -25,6 +26,8 @@ _names = (f"test_{number}" for number in itertools.count())
 def pytest_configure(config):
     # A suite that runs in the background ignores Ctrl-C, and the processes that it starts would too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # This saves time, and a cycle that the product should free is then not freed by luck.
+    gc.set_threshold(20_000)
     config.addinivalue_line("markers", "databases(*names): run on these databases only")
     config.addinivalue_line("markers", "not_on_mysql(reason): leave it out where MySQL runs in MariaDB's place")
 
@@ -81,9 +84,20 @@ def _with_tables(server):
     return "with_tables"
 
 
+@pytest.fixture(scope="session")
+def file_with_tables(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tables") / "jobs.db"
+    with contextlib.closing(Workhorse(f"sqlite:///{path}")) as app:
+        app.migrate()
+    return path
+
+
 @pytest.fixture
-def url(database, shared_server, tmp_path, request):
+def url(database, shared_server, file_with_tables, tmp_path, request):
+    needs_tables = "copied_tables" in request.fixturenames
     if database == "sqlite":
+        if needs_tables:
+            shutil.copy(file_with_tables, tmp_path)
         yield f"sqlite:///{tmp_path}/jobs.db"
     elif database == "external":
         engine, tables = create_engine(os.environ["WORKHORSE_TEST_URL"]), MetaData()
@@ -93,15 +107,14 @@ def url(database, shared_server, tmp_path, request):
         yield os.environ["WORKHORSE_TEST_URL"]
     else:
         server, name = shared_server(SERVERS[database]), next(_names)
-        needs_tables = "copied_tables" in request.fixturenames
         yield server.copy_database(_with_tables(server), name) if needs_tables else server.create_database(name)
         server.drop_database(name)
 
 
 @pytest.fixture
 def copied_tables(database):
-    """Whether `url` comes with Workhorse's tables. On our own servers it does, for a test that asks this."""
-    return database in SERVERS
+    """Whether `url` comes with Workhorse's tables. On our own databases it does, for a test that asks this."""
+    return database != "external"
 
 
 @pytest.fixture

@@ -22,7 +22,6 @@ from workhorse.history.operations import Types
 from workhorse.model.definitions import JobDefinition
 from workhorse.model.errors import InvalidInput
 from workhorse.model.options import JobOptions
-from workhorse.model.records import Figures
 from workhorse.model.settings import WorkerOptions, WorkerSettings, checked_keep_finished
 from workhorse.model.text import checked_name
 from workhorse.model.times import Duration, optional_seconds
@@ -34,6 +33,7 @@ from workhorse.ops.link import Link
 from workhorse.ops.queues import Queues
 from workhorse.ops.reports import Reports
 from workhorse.ops.workers import Workers
+from workhorse.problems.figures import Figures
 from workhorse.problems.kinds import Problem
 from workhorse.registry import Registry
 from workhorse.schedules.operations import Schedules

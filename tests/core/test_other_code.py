@@ -24,7 +24,7 @@ def test_a_job_waits_for_a_worker_whose_code_takes_its_arguments(app, url, queue
             assert (problem.job.id, problem.job.claim, problem.job.attempt) == (newer.id, 1, 0)
             assert "'language'" in problem.cause and "takes its arguments" in app.jobs.detail(newer.id).explanation
             new.worker().drain()
-            assert app.problems() == []
+            wait_until(lambda: app.problems() == [])
     assert (ran, app.jobs.get(newer.id).state, app.jobs.get(newer.id).error) == ([2, "de"], "succeeded", None)
 
 
@@ -36,4 +36,4 @@ def test_a_running_worker_takes_up_what_is_declared_later(app):
         app.command("shell", "true", every="0.1s")
         wait_until(lambda: all(app.jobs.count(schedule=key, state="succeeded") for key in ("tick", "shell")))
         wait_until(lambda: "late" in app.workers.list()[0].job_names)
-        assert (app.queues.get("wide").concurrency, app.problems()) == (3, [])
+        wait_until(lambda: (app.queues.get("wide").concurrency, app.problems()) == (3, []))

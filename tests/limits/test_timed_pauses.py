@@ -10,7 +10,7 @@ from tests.support.waiting import wait_for_state, wait_until
 from workhorse import InvalidInput, Refused
 from workhorse.history.records import PAUSED
 from workhorse.model.times import MINUTE
-from workhorse.model.words import queue_word
+from workhorse.ops.words import queue_word
 from workhorse.tables.schema import schedules
 from workhorse.tables.store import Store
 

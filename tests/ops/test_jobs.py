@@ -135,3 +135,13 @@ def test_a_bulk_action_leaves_alone_a_job_that_has_started_because_of_it(app, wo
 
     assert app.jobs.apply(verb, JobFilter(), force=True, progress=start_the_next).changed == 1
     assert [job.id for job in app.jobs.list(state="running")] == [first.id if verb == "reset" else second.id]
+
+
+@pytest.mark.parametrize("options", [{}, {"cap": 1_000}, {"text": "parcel"}], ids=str)
+def test_a_job_that_moves_on_during_a_count_is_counted_once(app, options):
+    app.job(lambda what: None, name="ship").enqueue_many([{"what": "parcel"}] * 300)
+    counts = []
+    with app.worker(pool_size=5):
+        while app.jobs.count(state="succeeded") < 300:
+            counts.append(app.jobs.count(name="ship", **options))
+    assert {*counts, app.jobs.count(name="ship", **options)} == {300}

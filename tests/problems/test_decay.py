@@ -13,7 +13,7 @@ from tests.support.waiting import wait_for_state, wait_until
 from workhorse import Notifier, Snooze, Workhorse, current_job
 from workhorse.history import summaries
 from workhorse.model.times import to_micros
-from workhorse.model.words import job_word, queue_word, schedule_word
+from workhorse.ops.words import job_word, queue_word, schedule_word
 from workhorse.tables import schema
 
 MINUTE, HOUR = timedelta(minutes=1), timedelta(hours=1)

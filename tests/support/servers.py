@@ -234,7 +234,7 @@ class Postgres(SqlServer):
             f"--pgdata={self.folder / 'data'}",
             f"--username={USER}",
             f"--pwfile={self._write('password', PASSWORD)}",
-            "--auth=scram-sha-256",
+            "--auth=password",  # SCRAM would take longer than the rest of a connection.
             "--encoding=UTF8",
             "--locale=C",
             "--no-sync",

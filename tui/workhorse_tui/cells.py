@@ -6,7 +6,7 @@ from typing import Any
 
 from workhorse.model.text import masked
 from workhorse.model.times import brief
-from workhorse.model.words import precise
+from workhorse.ops.words import precise
 from workhorse_tui.lines import Line, Span, span
 from workhorse_tui.theme import role_of
 

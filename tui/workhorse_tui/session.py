@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from workhorse.app import Workhorse
-from workhorse.model.records import Minute
+from workhorse.history.records import Minute
 from workhorse.worker.worker import Worker
 from workhorse_tui.output import Output
 from workhorse_tui.vitals import Vitals

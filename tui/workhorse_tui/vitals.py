@@ -5,10 +5,11 @@ from typing import Any
 
 from workhorse.alerts.marks import outage
 from workhorse.app import Workhorse
+from workhorse.core.liveness.records import WorkerInfo
 from workhorse.model.errors import DatabaseError
-from workhorse.model.records import Job, WorkerInfo
+from workhorse.model.records import Job
 from workhorse.model.times import brief, clock
-from workhorse.model.words import job_word
+from workhorse.ops.words import job_word
 from workhorse.problems.kinds import Problem
 from workhorse_tui import cells
 from workhorse_tui.lines import Line

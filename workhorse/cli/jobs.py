@@ -26,8 +26,9 @@ from workhorse.model.times import brief
 
 if TYPE_CHECKING:
     from workhorse.app import Workhorse
+    from workhorse.core.liveness.records import WorkerInfo
     from workhorse.model.filters import JobFilter
-    from workhorse.model.records import AttemptRecord, Children, Job, JobDetail, WorkerInfo
+    from workhorse.model.records import AttemptRecord, Children, Job, JobDetail
     from workhorse.ops.jobs import BulkResult, Verb
     from workhorse.stacks.records import Stack
 
@@ -58,7 +59,7 @@ def list_jobs(
     **filters: Any,
 ) -> None:
     """List jobs."""
-    from workhorse.model.words import job_word
+    from workhorse.ops.words import job_word
 
     app = operator_app(ctx)
     where, last = job_filter(**filters), None if after is None else app.jobs.get(after)

@@ -86,7 +86,7 @@ def age(moment: datetime | None, now: datetime) -> str:
 
 
 def duration(seconds: float | None) -> str:
-    from workhorse.model.words import precise
+    from workhorse.ops.words import precise
 
     return "" if seconds is None else precise(seconds)
 

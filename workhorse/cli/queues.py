@@ -11,7 +11,8 @@ from workhorse.model.errors import InvalidInput
 from workhorse.model.times import brief
 
 if TYPE_CHECKING:
-    from workhorse.model.records import Override, Pause, Queue
+    from workhorse.core.queues.records import Override, Queue
+    from workhorse.model.records import Pause
 
 commands = Commands(
     "List queues, pause them, and override their limits.", "queues list", "queues pause mail --reason 'SMTP is down'"
@@ -29,7 +30,7 @@ def list_queues(
     as_json: AsJson = False,
 ) -> None:
     """List queues, and why any is not moving. The queue - stands for jobs with no queue."""
-    from workhorse.model.words import queue_word
+    from workhorse.ops.words import queue_word
 
     app = operator_app(ctx)
     if busiest:
@@ -55,7 +56,7 @@ def _as_json(queue: "Queue") -> object:
 @commands.add("show", "queues show mail")
 def show(ctx: Context, name: Name, as_json: AsJson = False) -> None:
     """Show a queue with its limit, who has overridden or paused it and why, and where its backlog is heading."""
-    from workhorse.model.words import queue_word
+    from workhorse.ops.words import queue_word
 
     app = operator_app(ctx)
     queue, now = app.queues.get(name), app.reports.now()

@@ -1,6 +1,7 @@
 """Puts the commands together, and turns every error into one line and an exit status."""
 
 import contextlib
+import functools
 import io
 import os
 import sys
@@ -72,12 +73,17 @@ def _options(
 ) -> None: ...
 
 
+@functools.cache
+def _root() -> Any:
+    return typer.main.get_command(cli)
+
+
 def invoke(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     """Runs a command line, and returns its exit status. With `owns_process`, `run` replaces this process."""
     sys.stdout = sys.stdout or io.StringIO()  # It is None if the caller closed it.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may know fewer characters than a job's name.
-    root = typer.main.get_command(cli)
+    root = _root()
     command = next((word for word in arguments if word in getattr(root, "commands", ())), None)
     try:
         status = root.main(arguments, "workhorse", standalone_mode=False, obj=arguments if owns_process else None)

@@ -26,8 +26,9 @@ from workhorse.model.text import counted, masked
 from workhorse.model.times import brief
 
 if TYPE_CHECKING:
+    from workhorse.core.liveness.records import WorkerInfo
     from workhorse.history.records import Run
-    from workhorse.model.records import Schedule, WorkerInfo
+    from workhorse.schedules.records import Schedule
 
 commands = Commands("List, set, pause, run and preview schedules.", "schedules list", "schedules preview '0 8 * * 1-5'")
 
@@ -43,7 +44,7 @@ def list_schedules(
     as_json: AsJson = False,
 ) -> None:
     """List schedules, with their next and their last run."""
-    from workhorse.model.words import schedule_word
+    from workhorse.ops.words import schedule_word
     from workhorse.schedules.operations import is_undeclared
 
     app = operator_app(ctx)
@@ -79,7 +80,7 @@ def _when(schedule: "Schedule") -> str:
 
 
 def _as_json(schedule: "Schedule", now: datetime, fleet: "list[WorkerInfo]") -> Any:
-    from workhorse.model.words import schedule_word
+    from workhorse.ops.words import schedule_word
     from workhorse.schedules.operations import is_undeclared
 
     fields = output.plain(schedule, state=schedule_word(schedule, now), lateness=schedule.lateness(now).total_seconds())
@@ -97,7 +98,7 @@ def _as_json(schedule: "Schedule", now: datetime, fleet: "list[WorkerInfo]") -> 
 @commands.add("show", "schedules show backup", "schedules show backup --limit 100 --json")
 def show(ctx: Context, key: Key, limit: Limit = 20, as_json: AsJson = False) -> None:
     """Show a schedule with its past runs and missed occurrences, newest first."""
-    from workhorse.model.words import schedule_word
+    from workhorse.ops.words import schedule_word
 
     app = operator_app(ctx)
     schedule, runs, now = app.schedules.get(key), app.schedules.past_runs(key, limit=limit + 1), app.reports.now()

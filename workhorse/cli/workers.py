@@ -8,7 +8,7 @@ from workhorse.cli import output
 from workhorse.cli.common import AsJson, Commands, Limit, operator_app
 
 if TYPE_CHECKING:
-    from workhorse.model.records import WorkerInfo
+    from workhorse.core.liveness.records import WorkerInfo
 
 commands = Commands("List, drain and replace the workers of all hosts.", "workers list", "workers drain ops-2:411")
 
@@ -18,7 +18,7 @@ Worker = Annotated[str, Argument(metavar="WORKER", help="Its id, or host:pid.")]
 @commands.add("list", "workers list --json")
 def list_workers(ctx: Context, limit: Limit = 100, as_json: AsJson = False) -> None:
     """List workers, with the age of their last heartbeat and poll."""
-    from workhorse.model.words import restarts_in_words, worker_word
+    from workhorse.ops.words import restarts_in_words, worker_word
 
     app = operator_app(ctx)
     found, now = app.workers.list(limit=limit + 1), app.reports.now()

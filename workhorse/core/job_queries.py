@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 import msgspec
-from sqlalchemy import Column, Label, Select, bindparam, func, select
+from sqlalchemy import Column, Label, Select, bindparam, func, select, union_all
 
 from workhorse.core import job_conditions
 from workhorse.core.expressions import as_stored, indexed_phase, job, predecessor, still_in
@@ -289,18 +289,32 @@ def page(conn: Connection, where: JobFilter, limit: int, after: Job | None) -> l
 
 
 def count(conn: Connection, where: JobFilter, cap: int | None, phases: Sequence[str] | None = None) -> Count:
-    total = 0
-    for phase in (where.phases or ALL_PHASES) if phases is None else phases:
-        rows = in_phase(conn.sql, select(const(1).label("one")).select_from(jobs), where, phase)
-        if rows is None or (cap is not None and total > cap):
-            continue
-        if job_conditions.needs_sifting(where):
-            found = _walk(conn, select(job.id), where, phase, None, _SIFTED_AT_ONCE, backwards=False)
-            total += sum(1 for _ in islice(found, None if cap is None else cap + 1 - total))
-        else:
-            rows = rows if cap is None else rows.order_by(_order_column(where, phase), job.id).limit(cap + 1 - total)
-            total += conn.scalar(select(func.count()).select_from(rows.subquery()))
-    return Count.up_to(total, cap)
+    """Reads all phases in one statement. Otherwise a job that moves on meanwhile would be counted in two of them."""
+    phases = (where.phases or ALL_PHASES) if phases is None else phases
+    if job_conditions.needs_sifting(where):
+        ids = islice(_sifted_ids(conn, where, phases), None if cap is None else cap + 1)
+        return Count.up_to(sum(1 for _ in ids), cap)
+    parts = []
+    for phase in phases:
+        if (rows := in_phase(conn.sql, select(const(1).label("one")).select_from(jobs), where, phase)) is not None:
+            parts.append(rows if cap is None else rows.order_by(_order_column(where, phase), job.id).limit(cap + 1))
+    if not parts:
+        return Count.up_to(0, cap)
+    found: Any = parts[0]
+    if len(parts) > 1:
+        found = union_all(*parts) if cap is None else union_all(*map(conn.sql.union_member, parts)).limit(cap + 1)
+    return Count.up_to(conn.scalar(select(func.count()).select_from(found.subquery())), cap)
+
+
+def _sifted_ids(conn: Connection, where: JobFilter, phases: Sequence[str]) -> Iterator[int]:
+    """This takes many statements, so it remembers the unfinished jobs, which may turn up again in a later phase."""
+    unfinished = set()
+    for phase in phases:
+        for row in _walk(conn, select(job.id), where, phase, None, _SIFTED_AT_ONCE, backwards=False):
+            if row.id not in unfinished:
+                yield row.id
+            if phase not in FINISHED:
+                unfinished.add(row.id)
 
 
 def tally(

@@ -7,7 +7,7 @@ SQL adds up quickly here, while each period of the summaries holds histograms fo
 from sqlalchemy import delete, func, select, update
 
 from workhorse.db.connection import BATCH, Connection
-from workhorse.model.records import Minute
+from workhorse.history.records import Minute
 from workhorse.model.times import MINUTE, from_micros
 from workhorse.tables import rows
 from workhorse.tables.schema import activity, const

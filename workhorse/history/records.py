@@ -205,3 +205,16 @@ class Timeline(msgspec.Struct, frozen=True):
         if any(one.occurrence < due < one.finished_at <= started for one in others if one.finished_at):
             return SLOW_RUN
         return None
+
+
+class Minute(msgspec.Struct, frozen=True):
+    """One step of `app.reports.activity`."""
+
+    at: datetime
+    """When the step begins."""
+    succeeded: int
+    """How many attempts succeeded."""
+    failed: int
+    """How many attempts failed, also those that are retried."""
+    due: int | None
+    """How many jobs were due. None if no worker looked."""

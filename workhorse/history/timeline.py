@@ -6,9 +6,9 @@ from workhorse.db.connection import Connection, batches
 from workhorse.history import activity, deploys, outages, summaries
 from workhorse.history.records import Run, Timeline, Track
 from workhorse.model.errors import InvalidInput
-from workhorse.model.records import Schedule
 from workhorse.model.times import from_micros, to_micros
 from workhorse.schedules import catch_up, notable, past_runs, schedule_rows
+from workhorse.schedules.records import Schedule
 from workhorse.tables import rows
 
 # Finding an occurrence is slow, so the schedules share a budget. Each gets between these two numbers.

@@ -12,6 +12,7 @@ import msgspec
 from sqlalchemy import Column, delete, func, insert, select
 
 from workhorse.core import action_log
+from workhorse.core.queues.records import Override
 from workhorse.core.queues.settle import announce_change, apply_settings, load_settings
 from workhorse.core.upkeep import Upkeep
 from workhorse.db.connection import Connection
@@ -19,7 +20,7 @@ from workhorse.model.attempts import Claim
 from workhorse.model.definitions import COMMAND_PREFIX, name_on_host
 from workhorse.model.errors import Refused
 from workhorse.model.queues import UNLIMITED, describe_changes
-from workhorse.model.records import Override, Pause
+from workhorse.model.records import Pause
 from workhorse.model.times import SECOND, brief, from_micros
 from workhorse.model.undo_notes import Setting
 from workhorse.tables import rows

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
+from workhorse.core.queues.records import Queue
 from workhorse.limits import budgets
 from workhorse.limits.rates import interval_of
-from workhorse.model.records import Job, Queue
+from workhorse.model.records import Job
 from workhorse.model.times import SECOND, brief
 from workhorse.problems.view import SystemView
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from workhorse.core.queues import queue_queries
+from workhorse.core.queues.records import Queue
 from workhorse.core.queues.settle import load_settings
 from workhorse.db.connection import Connection
 from workhorse.limits import steering
 from workhorse.model.errors import InvalidInput, Refused
 from workhorse.model.options import NO_QUEUE
 from workhorse.model.queues import Limits, checked_limits, checked_pattern
-from workhorse.model.records import Queue
 from workhorse.model.states import LATER, PARKED
 from workhorse.model.text import checked_name
 from workhorse.model.times import Duration

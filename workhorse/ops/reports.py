@@ -10,15 +10,16 @@ from workhorse.db.connection import Connection
 from workhorse.history import activity, deploys, summaries, timeline
 from workhorse.history import outages as outage_rows
 from workhorse.history.deploys import add_past as add_past_deploy
-from workhorse.history.records import KEPT_FOR, Deploy, Outage, Run, Timeline
+from workhorse.history.records import KEPT_FOR, Deploy, Minute, Outage, Run, Timeline
 from workhorse.model.errors import DatabaseError, InvalidInput
 from workhorse.model.filters import JobFilter
-from workhorse.model.records import Action, Minute, Summary
+from workhorse.model.records import Action
 from workhorse.model.states import LATER, PARKED, READY
 from workhorse.model.text import checked_number
 from workhorse.model.times import SECOND, Duration, aware, from_micros, seconds, to_micros
 from workhorse.ops.base import Operations, checked_limit, current_actor
 from workhorse.problems.database_faults import of_error
+from workhorse.problems.figures import Summary
 from workhorse.problems.finders import find_problems
 from workhorse.problems.kinds import Problem
 from workhorse.schedules import past_runs

@@ -8,11 +8,11 @@ import time
 from workhorse.core import action_log
 from workhorse.core.liveness import replacing, worker_rows
 from workhorse.core.liveness.deaths import Death
+from workhorse.core.liveness.records import WorkerInfo
 from workhorse.core.liveness.replacing import Request as Request
 from workhorse.db.connection import Connection
 from workhorse.db.database import Contention
 from workhorse.model.errors import NotFound, Refused
-from workhorse.model.records import WorkerInfo
 from workhorse.model.values import as_id
 from workhorse.ops.base import Operations, checked_limit, current_actor
 from workhorse.stacks import mailboxes

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from workhorse.core.queues.records import Queue, Trend
 from workhorse.limits.throttling import Throttles
 from workhorse.model.options import NO_QUEUE, named_queue
-from workhorse.model.records import Queue, Trend
 from workhorse.model.times import brief, from_micros
 from workhorse.problems import floods
 from workhorse.problems.diagnosis import describe_queues, trend_of

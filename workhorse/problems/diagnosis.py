@@ -7,14 +7,15 @@ import msgspec
 
 from workhorse.core import job_queries, misfits
 from workhorse.core.queues import queue_queries
+from workhorse.core.queues.records import Queue, QueueStatus, Trend, outlook
 from workhorse.core.survey import ready_lanes
 from workhorse.limits.throttling import Throttles, spacing
 from workhorse.model.filters import JobFilter
 from workhorse.model.options import NO_QUEUE, named_queue
-from workhorse.model.records import AttemptRecord, Count, Job, Queue, QueueStatus, Trend, outlook
+from workhorse.model.records import AttemptRecord, Count, Job
 from workhorse.model.states import FAILED, HELD, LATER, PARKED, READY
 from workhorse.model.times import brief, clock
-from workhorse.model.words import job_word
+from workhorse.ops.words import job_word
 from workhorse.problems.trends import SHRINKS_FROM
 from workhorse.problems.view import SystemView as SystemView
 from workhorse.tables import rows

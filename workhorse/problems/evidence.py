@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from workhorse.core import job_queries
-from workhorse.model.records import Job, WorkerInfo
+from workhorse.core.liveness.records import WorkerInfo
+from workhorse.model.records import Job
 from workhorse.model.states import HELD
 from workhorse.model.times import brief
-from workhorse.model.words import precise
+from workhorse.ops.words import precise
 from workhorse.problems.kinds import Problem
 from workhorse.problems.remedies import command, some
 from workhorse.problems.view import SystemView

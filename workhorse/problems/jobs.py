@@ -26,7 +26,7 @@ from workhorse.model.records import Count, Job
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, SUCCEEDED
 from workhorse.model.text import counted
 from workhorse.model.times import clock, from_micros
-from workhorse.model.words import precise
+from workhorse.ops.words import precise
 from workhorse.problems.kinds import Problem
 from workhorse.problems.remedies import command, command_for, some
 from workhorse.problems.view import SystemView

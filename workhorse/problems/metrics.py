@@ -15,11 +15,13 @@ from prometheus_client import CollectorRegistry, generate_latest, write_to_textf
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import ThreadingWSGIServer
 
+from workhorse.core.liveness.records import WorkerState
 from workhorse.history.records import JobType
 from workhorse.model.errors import InvalidInput, WorkhorseError
-from workhorse.model.records import Figures, Schedule, WorkerState
 from workhorse.model.text import printable
+from workhorse.problems.figures import Figures
 from workhorse.problems.kinds import SEVERITIES
+from workhorse.schedules.records import Schedule
 
 log = logging.getLogger("workhorse.metrics")
 

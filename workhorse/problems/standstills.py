@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from workhorse.core import job_queries
+from workhorse.core.queues.records import Queue
 from workhorse.model.filters import JobFilter
 from workhorse.model.options import NO_QUEUE, named_queue
-from workhorse.model.records import Job, Queue
+from workhorse.model.records import Job
 from workhorse.model.states import HELD, PARKED, READY
 from workhorse.model.text import counted
 from workhorse.model.times import brief, from_micros

@@ -8,6 +8,8 @@ from workhorse.batches import batch_rows
 from workhorse.batches.records import Batch
 from workhorse.core import job_queries
 from workhorse.core.liveness import worker_rows
+from workhorse.core.liveness.records import WorkerInfo
+from workhorse.core.queues.records import Override, QueueStatus
 from workhorse.core.queues.settle import load_settings
 from workhorse.db.connection import Connection
 from workhorse.history import summaries
@@ -15,12 +17,13 @@ from workhorse.history.records import Usual
 from workhorse.limits import steering
 from workhorse.model.filters import JobFilter
 from workhorse.model.queues import QueueSettings, Served
-from workhorse.model.records import Job, Override, Pause, QueueStatus, Schedule, WorkerInfo
+from workhorse.model.records import Job, Pause
 from workhorse.model.states import HELD
 from workhorse.model.times import brief, from_micros
 from workhorse.problems.trends import Meter, longest_waits
 from workhorse.schedules import notable
 from workhorse.schedules.declaration import COMMAND_PREFIX
+from workhorse.schedules.records import Schedule
 from workhorse.stacks import mailboxes as stacks
 from workhorse.stacks.records import Stack
 from workhorse.tables import rows

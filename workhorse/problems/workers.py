@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from workhorse.model.records import WorkerInfo
+from workhorse.core.liveness.records import WorkerInfo
 from workhorse.model.text import counted
 from workhorse.model.times import brief
 from workhorse.problems.kinds import Problem

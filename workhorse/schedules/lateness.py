@@ -7,13 +7,14 @@ import msgspec
 
 from workhorse.core import job_queries
 from workhorse.limits.throttling import Throttles
-from workhorse.model.records import Job, Pause, Schedule
+from workhorse.model.records import Job, Pause
 from workhorse.model.states import CANCELLED, HELD, LATER, PARKED, READY
 from workhorse.model.times import SECOND, brief, clock
 from workhorse.problems.diagnosis import SystemView, explain_job
 from workhorse.problems.kinds import Problem
 from workhorse.problems.remedies import command, declare_or_forget
 from workhorse.schedules import catch_up, runs
+from workhorse.schedules.records import Schedule
 
 # Seconds that a schedule with no max_lateness may be behind.
 LATE_AFTER = 60.0

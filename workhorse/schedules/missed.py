@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 from workhorse.history.records import Dropped
-from workhorse.model.records import Schedule
 from workhorse.model.text import counted
 from workhorse.model.times import clock
 from workhorse.problems.jobs import RECENT
@@ -13,6 +12,7 @@ from workhorse.problems.remedies import command, some
 from workhorse.problems.view import SystemView
 from workhorse.schedules import catch_up, past_runs, schedule_rows
 from workhorse.schedules.lateness import REACTION_TIME
+from workhorse.schedules.records import Schedule
 
 _SHOWN_AT_LEAST = timedelta(hours=1)
 _MOST_DETAILS = 5

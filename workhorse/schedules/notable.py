@@ -7,8 +7,8 @@ from sqlalchemy import select
 
 from workhorse.core.expressions import job
 from workhorse.db.connection import Connection
-from workhorse.model.records import Schedule
 from workhorse.schedules import past_runs, runs, schedule_rows
+from workhorse.schedules.records import Schedule
 from workhorse.schedules.schedule_rows import FAILING, PAUSED_FOR_GOOD, row
 from workhorse.tables.schema import RUN_OPEN, by_check, by_run, const
 

@@ -10,11 +10,12 @@ from typing import Any, TypeAlias, Unpack
 from workhorse.batches.block import filling
 from workhorse.core import action_log
 from workhorse.core.liveness import worker_rows
+from workhorse.core.liveness.records import WorkerInfo
 from workhorse.db.connection import Connection
 from workhorse.declaring import declare_job
 from workhorse.history.records import Run
 from workhorse.model.errors import InvalidInput, NotFound, Refused
-from workhorse.model.records import Count, Enqueued, ResumePreview, Schedule, WorkerInfo
+from workhorse.model.records import Count, Enqueued
 from workhorse.model.text import checked_name
 from workhorse.model.times import Duration, aware, from_micros
 from workhorse.ops.base import Operations, checked_limit, current_actor, pause_terms
@@ -23,6 +24,7 @@ from workhorse.registry import Registry
 from workhorse.schedules import catch_up, make_ups, notable, past_runs, retirement, run_time, runs, schedule_rows
 from workhorse.schedules.catch_up import Position
 from workhorse.schedules.declaration import ScheduleOptions, name_on_host
+from workhorse.schedules.records import ResumePreview, Schedule
 from workhorse.schedules.schedule_rows import LockedSchedule
 from workhorse.tables import rows
 from workhorse.transactions.destinations import Destination

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from workhorse.core import job_queries
+from workhorse.core.liveness.records import WorkerInfo
 from workhorse.model.filters import JobFilter
-from workhorse.model.records import Job, Schedule, WorkerInfo
+from workhorse.model.records import Job
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, SUCCEEDED
 from workhorse.model.text import counted
 from workhorse.model.times import brief, clock
@@ -19,6 +20,7 @@ from workhorse.problems.remedies import command, command_for, declare_or_forget,
 from workhorse.problems.view import SystemView
 from workhorse.schedules import catch_up, schedule_rows
 from workhorse.schedules.lateness import LATE_AFTER, Lateness
+from workhorse.schedules.records import Schedule
 
 _OFTEN = 3  # A schedule fails often if at least so many of its recent runs failed, and a quarter of them.
 _FORGET = command("schedules forget KEY")

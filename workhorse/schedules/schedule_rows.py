@@ -14,13 +14,13 @@ from workhorse.core.expressions import job
 from workhorse.db.connection import Connection, batches
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.errors import InvalidInput, NotFound, Refused
-from workhorse.model.records import Schedule
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, HELD, SUCCEEDED
 from workhorse.model.text import MAX_SUMMARY, storable, unknown
 from workhorse.model.times import MINUTE, SECOND, from_micros, to_micros
 from workhorse.schedules import catch_up, make_ups, past_runs
 from workhorse.schedules.catch_up import Position
 from workhorse.schedules.declaration import ScheduleDeclaration, blank_declaration
+from workhorse.schedules.records import Schedule
 from workhorse.tables import rows
 from workhorse.tables.schema import RUN_ENDED, RUN_OPEN, by_look, by_run, const, schedules
 

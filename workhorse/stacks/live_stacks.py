@@ -4,9 +4,10 @@ import time
 
 from workhorse.core import job_queries
 from workhorse.core.liveness import worker_rows
+from workhorse.core.liveness.records import WorkerInfo
 from workhorse.db.connection import Connection
 from workhorse.model.errors import DatabaseError, Refused
-from workhorse.model.records import Job, WorkerInfo
+from workhorse.model.records import Job
 from workhorse.model.states import HELD
 from workhorse.stacks import mailboxes
 from workhorse.stacks.records import ABANDONED, Key, Stack

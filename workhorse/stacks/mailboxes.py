@@ -13,11 +13,12 @@ from sqlalchemy import bindparam, delete, insert, or_, select, update
 
 from workhorse.core import job_queries
 from workhorse.core.expressions import indexed_phase, job
+from workhorse.core.liveness.records import WorkerInfo
 from workhorse.db.connection import Connection, batches
 from workhorse.db.database import Database
 from workhorse.db.dialects.base import LOCK_WAIT, Dialect
 from workhorse.model import private_files
-from workhorse.model.records import Job, WorkerInfo
+from workhorse.model.records import Job
 from workhorse.model.states import HELD
 from workhorse.model.times import SECOND, from_micros
 from workhorse.stacks.records import ABANDONED, Key, Sample, Stack, stack_of

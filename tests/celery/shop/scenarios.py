@@ -421,7 +421,8 @@ def the_hard_limit_kills():
     errors = topic()
     result = tasks.hang.apply_async([topic()], time_limit=0.5, link_error=tasks.note_error.s(topic=errors))
     same(type(error_of(value, result)), exceptions.TimeLimitExceeded)
-    until(lambda: told(errors), ["TimeLimitExceeded"])
+    until(lambda: bool(told(errors)))
+    same(told(errors), ["TimeLimitExceeded"])
 
 
 @with_processes(scenario_alone)
@@ -437,11 +438,12 @@ def beat_runs_its_entries():
     until(lambda: len(told("tick")) > 1 and len(told("tock")) > 1)
 
 
-def verdict(function):
+def verdict(function, tries=1 if app else 3):
+    """Celery's own worker has races on a busy machine. For one, it may call the errback of a killed task twice."""
     try:
         function()
     except Exception:
-        return traceback.format_exc()
+        return verdict(function, tries - 1) if tries > 1 else traceback.format_exc()
     return "ok"
 
 

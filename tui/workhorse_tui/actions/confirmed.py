@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 
 from workhorse.batches.records import Batch, batch_label, batch_progress
+from workhorse.core.liveness.records import WorkerInfo
 from workhorse.history.records import MISSED, Run
 from workhorse.model.errors import Refused
-from workhorse.model.records import WorkerInfo
 from workhorse.model.text import counted
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key

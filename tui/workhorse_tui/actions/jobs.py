@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from workhorse.core.liveness.deaths import is_culprit
+from workhorse.core.liveness.records import WorkerInfo
 from workhorse.model.definitions import COMMAND_PREFIX
 from workhorse.model.filters import MOST_IDS, JobFilter
-from workhorse.model.records import Job, Preview, WorkerInfo
+from workhorse.model.records import Job, Preview
 from workhorse.model.states import CANCELLED, FINISHED, HELD, LOCKED, STARTED, STATES, SUCCEEDED
 from workhorse.model.text import counted
 from workhorse.model.times import brief

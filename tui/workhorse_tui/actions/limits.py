@@ -3,9 +3,9 @@
 import threading
 from functools import partial
 
+from workhorse.core.queues.records import Queue
 from workhorse.limits.rates import checked_burst, checked_rate
 from workhorse.model.errors import Refused
-from workhorse.model.records import Queue
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key
 from workhorse_tui.lines import span

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 
-from workhorse.model.records import ResumePreview
 from workhorse.model.text import counted
 from workhorse.model.times import brief, seconds
 from workhorse.schedules.catch_up import NEVER
+from workhorse.schedules.records import ResumePreview
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key
 from workhorse_tui.lines import Line, span

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from workhorse.model.records import Schedule
 from workhorse.model.times import seconds
+from workhorse.schedules.records import Schedule
 from workhorse_tui.actions.confirmed import confirmed_key
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key

@@ -7,8 +7,7 @@ from datetime import datetime, timedelta
 
 import msgspec
 
-from workhorse.history.records import MISSED, OUTAGE, Deploy, Outage, Run
-from workhorse.model.records import Minute
+from workhorse.history.records import MISSED, OUTAGE, Deploy, Minute, Outage, Run
 from workhorse_tui.demo.shop import RELEASE, USUAL_SECONDS, Shop
 
 _MINUTE, _HOUR = timedelta(minutes=1), timedelta(hours=1)

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
 
-from workhorse.history.records import Deploy
-from workhorse.model.records import Minute
+from workhorse.history.records import Deploy, Minute
 from workhorse_tui import cells
 from workhorse_tui.charts import SCALE_WIDTH, Axis, bar_chart
 from workhorse_tui.interface import Console

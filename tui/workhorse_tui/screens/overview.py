@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 from textual.app import ComposeResult
 from textual.widget import Widget
 
+from workhorse.core.liveness.records import WorkerInfo
+from workhorse.core.queues.records import Queue
 from workhorse.model.filters import JobFilter
-from workhorse.model.records import Job, Queue, WorkerInfo
-from workhorse.model.words import queue_word
+from workhorse.model.records import Job
+from workhorse.ops.words import queue_word
 from workhorse.problems.kinds import Problem
 from workhorse_tui import cells
 from workhorse_tui.interface import Console

@@ -5,11 +5,12 @@ from functools import partial
 from typing import Any
 
 from workhorse.batches.records import batch_label
+from workhorse.core.queues.records import Queue
 from workhorse.model.errors import NotFound
 from workhorse.model.filters import JobFilter
-from workhorse.model.records import Queue, Schedule
 from workhorse.model.text import MAX_NAME, storable
 from workhorse.model.values import as_id
+from workhorse.schedules.records import Schedule
 from workhorse_tui.actions.pausing import name_pause_key, queue_pause_key, schedule_pause_key
 from workhorse_tui.interface import Console
 from workhorse_tui.keys import Key, hint

@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from workhorse.core.queues.records import Queue
 from workhorse.model.options import NO_QUEUE
-from workhorse.model.records import Queue
 from workhorse.model.text import counted
 from workhorse.problems.kinds import Problem
 from workhorse_tui.interface import Console

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from workhorse.app import Workhorse
+from workhorse.core.queues.records import Queue
 from workhorse.model.filters import JobFilter
 from workhorse.model.options import NO_QUEUE
-from workhorse.model.records import Queue
-from workhorse.model.words import queue_word
+from workhorse.ops.words import queue_word
 from workhorse_tui import cells
 from workhorse_tui.actions.bulk import matching_key
 from workhorse_tui.actions.limits import limit_keys

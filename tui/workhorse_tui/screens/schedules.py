@@ -8,11 +8,11 @@ from typing import Any
 from textual.app import ComposeResult
 
 from workhorse.model.filters import JobFilter
-from workhorse.model.records import Schedule
 from workhorse.model.text import counted, masked
 from workhorse.model.times import brief
-from workhorse.model.words import schedule_word
+from workhorse.ops.words import schedule_word
 from workhorse.problems.kinds import Problem
+from workhorse.schedules.records import Schedule
 from workhorse_tui import cells
 from workhorse_tui.actions.bulk import matching_key
 from workhorse_tui.actions.confirmed import run_now_key

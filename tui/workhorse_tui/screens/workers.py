@@ -3,10 +3,10 @@
 from datetime import datetime
 from functools import partial
 
+from workhorse.core.liveness.records import WorkerInfo
 from workhorse.model.filters import JobFilter
-from workhorse.model.records import WorkerInfo
 from workhorse.model.text import counted
-from workhorse.model.words import restarts_in_words, worker_word
+from workhorse.ops.words import restarts_in_words, worker_word
 from workhorse_tui import cells
 from workhorse_tui.actions.confirmed import worker_actions
 from workhorse_tui.interface import Console

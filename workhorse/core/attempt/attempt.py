@@ -153,7 +153,7 @@ class Attempt:
                 enclose(self, partial(work, run), self._report_if_late)
             else:
                 self._run_and_commit(run)
-            notes = self._notebook and self.notes()
+            notes = self.notes() if self._notebook else None
             outcome = Outcome(self.claim, SUCCEEDED, None, notes, self._has_committed, self._result)
         except NeverBegan:
             outcome = Outcome(self.claim, WAITS_AGAIN)

@@ -11,12 +11,12 @@ import msgspec
 from workhorse.core.attempt.context import Context
 from workhorse.core.liveness import leases, worker_rows
 from workhorse.core.liveness.host_threads import HostThread
+from workhorse.core.liveness.records import WorkerInfo
 from workhorse.core.liveness.worker_rows import Identity, Profile
 from workhorse.db import forks
 from workhorse.db.connection import Connection
 from workhorse.db.database import PATIENCE, Contention
 from workhorse.model.errors import DatabaseError
-from workhorse.model.records import WorkerInfo
 
 log = logging.getLogger("workhorse.worker")
 

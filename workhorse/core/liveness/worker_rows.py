@@ -9,11 +9,11 @@ from sqlalchemy import bindparam, delete, func, insert, select, update
 from workhorse.core.expressions import indexed_phase, job, number
 from workhorse.core.liveness.deaths import Death
 from workhorse.core.liveness.host_threads import HostThread
+from workhorse.core.liveness.records import WorkerInfo, WorkerState
 from workhorse.db.connection import Connection
 from workhorse.db.dialects.base import Dialect
 from workhorse.model.attempts import Failure
 from workhorse.model.queues import QueueRule, Served
-from workhorse.model.records import WorkerInfo, WorkerState
 from workhorse.model.settings import NOT_SET
 from workhorse.model.states import HELD
 from workhorse.model.text import MAX_NAME, MAX_SUMMARY, storable

@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from workhorse.model.records import Job, Queue, Schedule, WorkerInfo
+from workhorse.core.liveness.records import WorkerInfo
+from workhorse.core.queues.records import Queue
+from workhorse.model.records import Job
 from workhorse.model.states import CANCELLED, EXPIRED, FAILED, HELD, LATER
 from workhorse.model.text import counted
 from workhorse.model.times import brief
+from workhorse.schedules.records import Schedule
 
 # A schedule that is behind by fewer seconds is about to fire, or was read a while ago.
 _JUST_DUE = 20
