@@ -41,6 +41,15 @@ def compute():
     re.match("(a+)+b", "a" * 60)
 
 @app.job
+def sleep():
+    pathlib.Path("sleeps").touch()
+    time.sleep(100)
+
+@app.job
+async def compute_async():
+    re.match("(a+)+b", "a" * 60)
+
+@app.job
 async def block_the_loop():
     pathlib.Path("hangs").touch()
     time.sleep(100)
@@ -114,6 +123,16 @@ def test_a_worker_is_not_killed_for_a_job_that_only_waits_for_the_gil(app, run, 
     run()
     assert wait_for_state(app, computes, "failed").error_type == "JobTimeout"
     assert f"victim of #{computes.id} {cause[0]}" in app.jobs.get(waits.id).error
+
+
+@on_sqlite
+def test_an_async_job_that_keeps_the_gil_is_blamed_beside_a_job_that_sleeps(app, project, run):
+    sleeps = enqueue(app, "sleep")
+    run()
+    wait_until((project.folder / "sleeps").exists)
+    computes = enqueue(app, "compute_async", timeout=0.1)
+    assert wait_for_state(app, computes, "failed").error_type == "JobTimeout"
+    assert f"victim of #{computes.id} compute_async" in app.jobs.get(sleeps.id).error
 
 
 @on_sqlite

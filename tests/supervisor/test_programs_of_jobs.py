@@ -134,3 +134,13 @@ def test_they_get_neither_the_terminal_nor_ctrl_c_and_are_gone_when_run_returns(
         finally:
             supervisor.kill()
     os.close(keyboard), os.close(terminal)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has this policy")
+def test_they_are_scheduled_as_batch_work(daemon, project):
+    asks = "import os; open('policy', 'w').write(str(os.sched_getscheduler(0)))"
+    ask = f"app.job(name='ask')(lambda: subprocess.run([sys.executable, '-S', '-c', {asks!r}]))"
+    daemon.write_code(prologue=f"import subprocess, sys\n{ask}")
+    daemon.app.job(name="ask")(lambda: None).enqueue()
+    daemon("run", "--drain")
+    assert int(project.read("policy")) == (os.sched_getscheduler(0) or os.SCHED_BATCH)

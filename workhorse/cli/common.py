@@ -29,7 +29,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Limit = Annotated[int, Option(min=0, max=2**31 - 2, metavar="N", help="List at most this many.")]
 Match = Annotated[
     str | None,
-    Option(metavar="TEXT", help="Only names that hold this text.", callback=lambda text: text and storable(text)),
+    Option(metavar="TEXT", help="Only names that contain this text.", callback=lambda text: text and storable(text)),
 ]
 Reason = Annotated[str | None, Option(metavar="TEXT", help="Why; shown to others while the pause lasts.")]
 PauseFor = Annotated[

@@ -49,7 +49,7 @@ _KEY = re.compile(r"([^\W\d]\w*)([:=])")
 
 
 class FilterOptions(TypedDict, total=False):
-    """The keywords by which `app.jobs` selects jobs. All that are given must hold."""
+    """The keywords by which `app.jobs` selects jobs. A job must match all that are given."""
 
     state: str | Iterable[str] | None
     """One or more states, or "due", "later", "running" or "finished"."""
@@ -86,7 +86,7 @@ class FilterOptions(TypedDict, total=False):
 
 
 class JobFilter(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Selects jobs for a listing or a bulk action. All given conditions must hold.
+    """Selects jobs for a listing or a bulk action. A job must meet all given conditions.
 
     Give the fields by keyword, as in `JobFilter(states=("failed",), queue="mail")`, or use `parse`.
     """

@@ -158,7 +158,7 @@ class Jobs(Operations):
         """Runs a job again as a new one, which it returns. The old one is cancelled, unless it has succeeded.
 
         The new one has all the options of the old, and takes its place in a batch.
-        `arguments` holds JSON values for those that change; a masked value stays as it is. The queue "-" is none.
+        `arguments` has JSON values for those that change; a masked value stays as it is. The queue "-" is none.
         """
         changes = edits.parse(arguments)
         options = {name: value for name, value in (("queue", queue), ("priority", priority)) if value is not None}

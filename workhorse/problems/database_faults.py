@@ -49,7 +49,7 @@ def find(view: SystemView, found: Sequence[Problem]) -> Problem | None:
     """`found` are all the other problems."""
     sql, symptoms = view.conn.sql, [one for one in found if one.severity != "notice"]
     if faults.of_files(sql) == "disk_full":
-        return _problem("disk_full", "The file system that holds it has no space left, so nothing can be written.")
+        return _problem("disk_full", "Its file system has no space left, so nothing can be written.")
     for worker in view.workers:
         # One write that found no space is proof enough. The other faults may pass at once, as in a failover.
         if worker.state != "dead" and (fault := faults.named_by(worker.error)) and (symptoms or fault == "disk_full"):

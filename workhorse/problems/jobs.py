@@ -130,7 +130,7 @@ def _slower(slowdown: Slowdown, view: SystemView) -> Problem:
         name,
         f"{name} takes {precise(slowdown.after)} instead of {precise(slowdown.before)} since {since}",
         f"That is {slowdown.factor:.0f} times as long. {cause}",
-        f"{advice} See its slow runs with {see}, or hold it back: {pause}.",
+        f"{advice} See its slow runs with {see}, or pause it: {pause}.",
         console_remedy=f"{advice} The Types screen has its slowest runs, and `p` pauses it.",
         since=slowdown.since,
         name=name,

@@ -54,15 +54,14 @@ class Stalls:
         overdue_since: dict[int, float] = {}
         while worker.record.ticks == ticks and worker.process.returncode is None:
             try:
-                in_threads, with_gil = _watch_threads(worker)
+                in_threads, with_gil, may_be_the_loop = _watch_threads(worker)
                 now, overdue = time.monotonic(), self._overdue(worker)
             except (WorkhorseError, psutil.Error) as error:
                 log.debug("%s: cannot tell why pid %s is stalled: %s", worker.seat, worker.pid, error)
                 time.sleep(_LOOK_EVERY)
                 continue
             overdue_since = {id: overdue_since.get(id, now) for id in overdue}
-            # An async job has no thread of its own. It is blamed only if no job in a thread can be the cause.
-            suspects = with_gil or overdue - in_threads
+            suspects = with_gil | (overdue - in_threads if may_be_the_loop else set())
             guilty = [id for id, since in overdue_since.items() if now - since > GRACE and id in suspects]
             if guilty and worker.record.ticks == ticks:
                 return self._kill(worker, guilty)
@@ -88,19 +87,21 @@ class Stalls:
         worker.kill_at = time.monotonic()
 
 
-def _watch_threads(worker: WorkerProcess) -> tuple[set[int], set[int]]:
-    """Watches the worker for a moment. Returns the jobs that run in threads, and those of them that may have the GIL.
+def _watch_threads(worker: WorkerProcess) -> tuple[set[int], set[int], bool]:
+    """Returns the jobs that run in threads, those of them that may have the GIL, and whether an async job may have it.
 
     A thread that computes has it. Otherwise one that sleeps in C code does, and any that never woke may be that one.
-    A thread that only waits for the GIL wakes every 5 ms to ask for it.
+    A thread that only waits for the GIL wakes every 5 ms to ask for it. An async job has no thread of its own, so it
+    is suspected if a thread without a job computes, or if no job in a thread can be the cause.
     """
     process, jobs = psutil.Process(worker.pid), {row.native_thread: row.job for row in worker.record.rows()}
     jobs = {thread: job for thread, job in jobs.items() if job > 0}
     before, wakings = {one.id: one.user_time for one in process.threads()}, {one: _wakings(one) for one in jobs}
     time.sleep(_LOOK_EVERY)
-    busy = {one.id for one in process.threads() if one.user_time - before.get(one.id, 0) > _BUSY} & jobs.keys()
+    busy = {one.id for one in process.threads() if one.user_time - before.get(one.id, 0) > _BUSY}
     asleep = {thread for thread, count in wakings.items() if _wakings(thread) == count}
-    return set(jobs.values()), {jobs[thread] for thread in busy or asleep}
+    with_gil = {jobs[thread] for thread in busy & jobs.keys() or asleep}
+    return set(jobs.values()), with_gil, not with_gil or bool(busy and busy.isdisjoint(jobs))
 
 
 def _wakings(thread: int) -> int | None:
