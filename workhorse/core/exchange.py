@@ -167,12 +167,14 @@ class Exchange:
         return outlook.has_work or bool(self._owed or self._perhaps_expired)
 
     def _may_wait(self, outcomes: Sequence[Outcome], queues: set[str], count: int) -> set[str]:
-        """The queues whose settling can wait for the next poll, where one pass does it for many jobs.
-
-        A failure may block an ordered queue. But such a queue has no other ready job, so nothing starts meanwhile.
-        """
-        is_routine = count > 0 and all(outcome.state in (SUCCEEDED, FAILED) for outcome in outcomes)
+        """The queues whose settling can wait for the next poll, where one pass does it for many jobs."""
+        is_routine = count > 0 and all(one.state == SUCCEEDED or self._blocks_nothing(one) for one in outcomes)
         return queues if is_routine and self._can_all_wait(queues, count) else set()
+
+    def _blocks_nothing(self, outcome: Outcome) -> bool:
+        """Whether it is a failure outside an ordered queue. In one, the same commit must park the jobs behind it."""
+        queue, version = outcome.claim.queue, self.lookout.pauses.version
+        return outcome.state == FAILED and (queue is None or self._settler.is_unordered(queue, version))
 
     def _can_all_wait(self, queues: Collection[str], count: int) -> bool:
         """Whether putting off the settling of these queues leaves none of the next `count` slots unused.

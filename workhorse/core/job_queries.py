@@ -21,7 +21,21 @@ from workhorse.model import meta, public_ids
 from workhorse.model.filters import JobFilter
 from workhorse.model.options import NO_QUEUE
 from workhorse.model.records import AttemptRecord, Children, Count, Job
-from workhorse.model.states import CANCELLED, EXPIRED, FAILED, FINISHED, HELD, LATER, SUCCEEDED, WAITING, state_of
+from workhorse.model.states import (
+    CANCELLED,
+    EXPIRED,
+    FAILED,
+    FINISHED,
+    HELD,
+    LATER,
+    LOCKED,
+    PARKED,
+    READY,
+    STARTED,
+    SUCCEEDED,
+    WAITING,
+    state_of,
+)
 from workhorse.model.times import SECOND, to_micros
 from workhorse.tables.rows import instant, to_record
 from workhorse.tables.schema import (
@@ -289,7 +303,7 @@ def page(conn: Connection, where: JobFilter, limit: int, after: Job | None) -> l
 
 
 def count(conn: Connection, where: JobFilter, cap: int | None, phases: Sequence[str] | None = None) -> Count:
-    """Reads all phases in one statement. Otherwise a job that moves on meanwhile would be counted in two of them."""
+    """Reads all phases in one statement where it can, or a job that moves on might be counted twice, or not at all."""
     phases = (where.phases or ALL_PHASES) if phases is None else phases
     if job_conditions.needs_sifting(where):
         ids = islice(_sifted_ids(conn, where, phases), None if cap is None else cap + 1)
@@ -300,16 +314,16 @@ def count(conn: Connection, where: JobFilter, cap: int | None, phases: Sequence[
             parts.append(rows if cap is None else rows.order_by(_order_column(where, phase), job.id).limit(cap + 1))
     if not parts:
         return Count.up_to(0, cap)
-    found: Any = parts[0]
-    if len(parts) > 1:
-        found = union_all(*parts) if cap is None else union_all(*map(conn.sql.union_member, parts)).limit(cap + 1)
+    if cap is None:
+        return Count(sum(conn.execute(union_all(*(one.with_only_columns(func.count()) for one in parts))).scalars()))
+    found = union_all(*map(conn.sql.union_member, parts)).limit(cap + 1) if parts[1:] else parts[0]
     return Count.up_to(conn.scalar(select(func.count()).select_from(found.subquery())), cap)
 
 
 def _sifted_ids(conn: Connection, where: JobFilter, phases: Sequence[str]) -> Iterator[int]:
-    """This takes many statements, so it remembers the unfinished jobs, which may turn up again in a later phase."""
+    """This takes many statements, so it reads the phases in the order of a job's life, and skips jobs seen before."""
     unfinished = set()
-    for phase in phases:
+    for phase in (one for one in (LATER, PARKED, READY, LOCKED, STARTED, *FINISHED) if one in phases):
         for row in _walk(conn, select(job.id), where, phase, None, _SIFTED_AT_ONCE, backwards=False):
             if row.id not in unfinished:
                 yield row.id

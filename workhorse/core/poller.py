@@ -155,20 +155,20 @@ class Poller:
             self._back_off(error)
 
     def _accept(self, reply: Reply) -> None:
-        """Starts the claimed jobs, reports the ended ones, and sets the time of the next poll."""
+        """Reports the ended jobs, starts the claimed ones, and sets the time of the next poll."""
         finished, self._finished = self._finished, []
         has_run_ended = bool(reply.expired)
         for attempt in finished:
             claim = attempt.claim
             del self.running[claim.id, claim.number]
             has_run_ended |= claim.occurrence is not None
-        # This tells a supervisor that the worker has booted. It comes before the jobs start, or a job that crashes
-        # the worker would look like a failed boot.
+        # The new jobs start last, since one may crash the worker. The ended jobs would then go unreported, and a
+        # supervisor that has not heard of a poll would take the crash for a failed boot.
         if reply.has_polled:
             self._on_poll()
-        self._start(reply.claims)
         self._reporter.ended(finished, reply.verdicts)
         self._reporter.expired(reply.expired)
+        self._start(reply.claims)
         self._reporter.part_worked("poller")
         if has_run_ended:  # A schedule's run has ended, and its next one may have been waiting for that.
             self._firing.due_at, self.scheduler.is_caught_up = 0.0, False
@@ -231,9 +231,9 @@ class Poller:
         while (missing := min(together, _ENOUGH_OUTCOMES) - len(self._finished)) > 0:
             self._collect(until, missing)
             if (now := time.monotonic()) >= until:
-                if now - since > _LONGEST_GATHERING or time.process_time() - used < _BUSY * (now - since):
+                if now >= since + _LONGEST_GATHERING or time.process_time() - used < _BUSY * (now - since):
                     break
-                until = now + window
+                until = min(now + window, since + _LONGEST_GATHERING)
 
     def _collect(self, until: float, count: int = 1) -> None:
         """Waits for so many items, and takes all that are in the inbox."""

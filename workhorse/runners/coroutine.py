@@ -54,6 +54,7 @@ class CoroutineRunner:
         return None
 
     def _create_tasks(self, loop: JobLoop, attempts: Sequence[Attempt]) -> None:
+        attempts[0].context.crash_record.note_loop()
         age, call, event_loop = leftovers.garbage_age(), loop.portals.call, loop.get()
         for attempt in attempts:
             variables = attempt.context.variables.copy()  # Nothing that one job sets reaches the next.

@@ -91,8 +91,8 @@ def _watch_threads(worker: WorkerProcess) -> tuple[set[int], set[int], bool]:
     """Returns the jobs that run in threads, those of them that may have the GIL, and whether an async job may have it.
 
     A thread that computes has it. Otherwise one that sleeps in C code does, and any that never woke may be that one.
-    A thread that only waits for the GIL wakes every 5 ms to ask for it. An async job has no thread of its own, so it
-    is suspected if a thread without a job computes, or if no job in a thread can be the cause.
+    A thread that only waits for the GIL wakes every 5 ms to ask for it. An idle event loop never wakes either, so
+    async jobs are suspected only if the loop computes, or if no job in a thread can be the cause.
     """
     process, jobs = psutil.Process(worker.pid), {row.native_thread: row.job for row in worker.record.rows()}
     jobs = {thread: job for thread, job in jobs.items() if job > 0}
@@ -101,7 +101,7 @@ def _watch_threads(worker: WorkerProcess) -> tuple[set[int], set[int], bool]:
     busy = {one.id for one in process.threads() if one.user_time - before.get(one.id, 0) > _BUSY}
     asleep = {thread for thread, count in wakings.items() if _wakings(thread) == count}
     with_gil = {jobs[thread] for thread in busy & jobs.keys() or asleep}
-    return set(jobs.values()), with_gil, not with_gil or bool(busy and busy.isdisjoint(jobs))
+    return set(jobs.values()), with_gil, not with_gil or worker.record.loop_thread in busy
 
 
 def _wakings(thread: int) -> int | None:

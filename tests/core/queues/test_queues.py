@@ -8,7 +8,9 @@ from tests.support.exchanges import ByHand
 from tests.support.waiting import wait_for_state, wait_until
 from workhorse import InvalidInput, Workhorse, current_job
 from workhorse.core import transitions
+from workhorse.core.polls import PollClock
 from workhorse.core.queues import nudges
+from workhorse.model.attempts import Failure, Outcome
 from workhorse.worker import duties
 
 
@@ -158,3 +160,15 @@ def test_a_slot_is_not_given_away_while_an_enqueue_holds_the_job_that_still_has_
         assert not noop.options(debounce_key="k", session=connection).enqueue().created
         assert worker.poll(1).claims == []
     assert [one.id for one in worker.poll(1).claims] == [second.id]
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_the_exchange_that_writes_a_failure_starts_no_further_job_of_a_wide_ordered_queue(app, ordered, monkeypatch):
+    monkeypatch.setattr(PollClock, "due_in", lambda *_: 60)
+    app.queue("wide", concurrency=10, ordered=ordered)
+    app.worker().drain()
+    app.job(lambda: None, name="work", queue="wide").enqueue_many([{}] * 10)
+    worker = ByHand(app._connect().store, ["work"])
+    (first,) = worker.poll(1).claims
+    reply = worker.trade([Outcome(first, "failed", Failure("Oops", "no"))], 1)
+    assert len(reply.claims) == (0 if ordered else 1)

@@ -90,8 +90,8 @@ class Portals:
                 raise
             except BaseException as error:
                 raised = error
-            # The greenlet to return to may have changed: an eager task takes its first step inside the code that
-            # created it, and later ones in the loop.
+            # The portal must switch back to the greenlet that resumes it now. With `asyncio.eager_task_factory`, a task
+            # runs in its creator's greenlet until it first waits, and in the loop's after that.
             portal.parent = getcurrent()
             awaited = portal.waiting.switch(raised)
         result: T = portal.result

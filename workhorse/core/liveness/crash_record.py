@@ -18,7 +18,7 @@ from workhorse.model.scratch_files import scratch_file
 from workhorse.model.settings import MAX_THREADS
 
 # The memory is an array of 64-bit numbers, and these are positions in it.
-_TICKS, _SUSPECT, _HAS_LEFT, _FIRST_ROW = range(4)
+_TICKS, _SUSPECT, _HAS_LEFT, _LOOP_THREAD, _FIRST_ROW = range(5)
 _ROWS = 2 * MAX_THREADS  # A thread may start before the one that it replaces has ended.
 _WIDTH = 3
 _SIZE = 8 * (_FIRST_ROW + _WIDTH * _ROWS)  # Bytes
@@ -89,6 +89,10 @@ class CrashRecord:
         """Names the one job that runs in the worker although it may have crashed another."""
         self._numbers[_SUSPECT] = job_id or 0
 
+    def note_loop(self) -> None:
+        """Says that this thread runs the async jobs."""
+        self._numbers[_LOOP_THREAD] = threading.get_native_id()
+
     def tick(self) -> None:
         """Shows that Python code still gets to run."""
         self._numbers[_TICKS] += 1
@@ -106,6 +110,10 @@ class CrashRecord:
     @property
     def ticks(self) -> int:
         return self._numbers[_TICKS]
+
+    @property
+    def loop_thread(self) -> int:
+        return self._numbers[_LOOP_THREAD]
 
     @property
     def suspect(self) -> int | None:

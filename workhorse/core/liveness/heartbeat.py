@@ -42,8 +42,8 @@ class Heartbeat:
         # Other workers go by the row. If that says we have a lock which we have lost, they may find us dead.
         self._row_may_show_lock = False
         self.is_failing = False
-        # Whether this worker claims nothing until dead workers' jobs are taken back. That is for when workers have died
-        # one after another, so that it does not crash too before it can recover them; see `_died_in_turn`.
+        # True while this worker claims nothing, because workers have died one after another. The next job might crash
+        # it too, before it has lived long enough to take their jobs back; see `_died_in_turn`.
         self._holds_back = False
         self.beat_at = self._unbroken_since = time.monotonic()
         self.proved_at = self.beat_at  # When it last knew that nobody was about to take its started jobs.

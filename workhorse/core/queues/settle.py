@@ -188,6 +188,10 @@ class Settler:
             queue for queue in queues if self._watches_starts and self._settings.rule(queue).is_settled_after_starts
         ]
 
+    def is_unordered(self, queue: str, version: int) -> bool:
+        """Returns False also if it has not read that version of the settings yet."""
+        return self._version >= max(version, 0) and not self._settings.rule(queue).ordered
+
     def _rate_limits(self, queues: Sequence[str]) -> dict[str, Limit]:
         rules = {queue: self._settings.rule(queue) for queue in queues}
         return {queue: Limit.of(rule.rate, rule.burst) for queue, rule in rules.items() if rule.rate}
