@@ -29,7 +29,7 @@ docs: .venv-docs/installed
 test: $(VENV)/installed $(if $(NEWER_PYTHON),.venv-django/installed)
 	$(BIN)/python -m compileall -q workhorse tui tests
 	$(if $(NEWER_PYTHON),.venv-django/bin/python -m compileall -q workhorse tui tests)
-	$(BIN)/pytest -q -n 5 $(ARGS)
+	$(BIN)/pytest -q -n 5 --dist worksteal $(ARGS)
 
 test-versions:
 	$(MAKE) test VENV=.venv-lowest LOWEST=1

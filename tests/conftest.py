@@ -14,6 +14,7 @@ from sqlalchemy import MetaData, create_engine
 from tests.support.project import Project
 from tests.support.servers import ON_MYSQL, SERVERS, Redis
 from workhorse import Workhorse
+from workhorse.alerts import alerter
 
 pytest_plugins = [f"tests.support.{name}" for name in ("cli", "daemon", "schedules", "shop")]
 
@@ -26,6 +27,8 @@ _names = (f"test_{number}" for number in itertools.count())
 def pytest_configure(config):
     # A suite that runs in the background ignores Ctrl-C, and the processes that it starts would too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # PyMySQL would spend longer on loading the system's certificates than on the rest of each connection.
+    os.environ["SSL_CERT_FILE"] = os.devnull
     # This saves time, and a cycle that the product should free is then not freed by luck.
     gc.set_threshold(20_000)
     config.addinivalue_line("markers", "databases(*names): run on these databases only")
@@ -138,3 +141,9 @@ def project(tmp_path):
 def _no_outside_settings(monkeypatch):
     for name in ("WORKHORSE_DATABASE_URL", "WORKHORSE_APP", "WORKHORSE_CONFIG"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _frequent_looks(monkeypatch):
+    """A worker rests 50 times as long as its look for problems took. On a crowded machine that is half a minute."""
+    monkeypatch.setattr(alerter, "_SHARE_OF_TIME", 0.25)

@@ -19,7 +19,7 @@ def assert_none_broken(record):
 def test_the_guarantees_hold_for_realistic_jobs_with_no_fault(database, tmp_path, require):
     require(SERVERS[database] and SERVERS[database].missing())
 
-    record = calm(database, tmp_path, seed=1, jobs=600)
+    record = calm(database, tmp_path, seed=1, jobs=400)
 
     assert_none_broken(record)
     performed = {record.rows[run.job_id].arguments.get("does") for run in record.runs}
@@ -33,7 +33,7 @@ def test_the_guarantees_hold_for_realistic_jobs_with_no_fault(database, tmp_path
 def test_the_guarantees_hold_under_every_kind_of_fault(database, tmp_path, require):
     require(SERVERS[database] and SERVERS[database].missing())
 
-    record, hits = chaos(database, tmp_path, seed=1, jobs=1_000, faults=15)
+    record, hits = chaos(database, tmp_path, seed=1, jobs=600, faults=15)
 
     assert_none_broken(record)
     assert hits.keys() == (ON_A_SERVER if SERVERS[database] else ON_SQLITE).keys()

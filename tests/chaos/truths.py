@@ -129,6 +129,11 @@ def _is_the_mixed_schedule_late(record, report):
     return had_to_wait or report.ended - report.since >= 1
 
 
+def _was_cancelled(record, report):
+    acts = [act for act in record.mix.acts if act.job_id in (None, report.job_id) and act.began < report.ended]
+    return any("cancel" in act.verb for act in acts)
+
+
 def _was_paused(record, report):
     name = report.queue or report.schedule or report.name
     acts = [act for act in record.mix.acts if (act.verb, act.lot) == ("pause", name)]
@@ -140,6 +145,7 @@ _TRUTHS_OF_THE_MIX = {
     **dict.fromkeys(("failures", "held", "schedule_failing"), _has_a_mixed_job_failed),
     **dict.fromkeys(("queue_paused", "name_paused", "schedule_paused"), _was_paused),
     "schedule_late": _is_the_mixed_schedule_late,
+    "schedule_cancelled": _was_cancelled,
     "expiries": _had_a_deadline,
     "batch_held": lambda record, report: _has_a_mixed_job_failed(record, report) or _had_a_deadline(record, report),
 }

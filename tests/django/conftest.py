@@ -31,6 +31,8 @@ def needs(python, require):
 def site(python, url, tmp_path):
     with DjangoProject(tmp_path / "site", python, url) as site:
         shutil.copytree(Path(__file__).with_name("shop"), site.folder / "shop")
-        site.set('INSTALLED_APPS += ["workhorse.django", "shop"]')
+        # Of the usual apps, only auth and contenttypes stay. The admin would slow each command down.
+        site.set('INSTALLED_APPS = [*INSTALLED_APPS[1:3], "workhorse.django", "shop"]')
+        site.write("mysite/urls.py", "urlpatterns = []")
         site.set('TASKS = {"default": {"BACKEND": "workhorse.django.Backend"}}')
         yield site

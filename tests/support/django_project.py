@@ -1,7 +1,9 @@
 """A new Django project on one of our databases."""
 
+import functools
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 from sqlalchemy import make_url
@@ -9,6 +11,13 @@ from sqlalchemy import make_url
 from tests.support.project import Project
 
 DJANGO_6 = Path(__file__).parents[2] / ".venv-django/bin/python"
+
+
+@functools.cache
+def _new_project(python):
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([python, "-m", "django", "startproject", "mysite", folder], check=True)
+        return {path.relative_to(folder): path.read_text() for path in Path(folder).rglob("*.py")}
 
 
 class DjangoProject(Project):
@@ -27,7 +36,8 @@ class DjangoProject(Project):
             self.set("importlib.util.find_spec('MySQLdb') or pymysql.install_as_MySQLdb()")
 
     def start_project(self):
-        subprocess.run([self.python, "-m", "django", "startproject", "mysite", self.folder], check=True)
+        for name, text in _new_project(self.python).items():
+            self.write(name, text)
 
     def set(self, line):
         self.write(self.settings, f"{self.read(self.settings)}\n{line}\n")

@@ -24,7 +24,7 @@ from tests.support.waiting import wait_until
 from tests.tables.released import alerting, declare_the_rest, describe, note_alerts
 from tests.tables.write import FAR_AHEAD, application, newer_jobs
 from workhorse import DatabaseError, Workhorse
-from workhorse.alerts import alert_rows, alerter
+from workhorse.alerts import alert_rows
 from workhorse.cli.root import invoke
 from workhorse.db.connection import Connection
 from workhorse.schedules.declaration import ScheduleDeclaration
@@ -218,9 +218,8 @@ def test_both_releases_share_keys_alerts_and_counts(released, new, start_release
 
 
 @pytest.mark.databases("postgres")
-def test_no_alert_is_sent_twice_through_an_upgrade(start_released, project, new, monkeypatch):
+def test_no_alert_is_sent_twice_through_an_upgrade(start_released, project, new):
     pytest.importorskip("apprise", minversion="2.5", reason="version 0.2 needs a newer Apprise than today's does")
-    monkeypatch.setattr(alerter, "_SHARE_OF_TIME", 1)  # Or on a crowded machine it would seldom look.
 
     def told():
         called = [line for line in project.read("alerts").splitlines() if not line.startswith("no_cleanup")]

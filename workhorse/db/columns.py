@@ -3,7 +3,6 @@
 from typing import Any
 
 from sqlalchemy import BigInteger, Double, Integer, String, Text, TypeDecorator
-from sqlalchemy.dialects import mysql
 from sqlalchemy.ext.compiler import compiles
 
 from workhorse.model.text import MAX_NAME, MAX_SUMMARY
@@ -47,6 +46,15 @@ class Real(TypeDecorator[float]):
         return BINARY_DOUBLE()
 
 
+class _MediumText(Text):
+    """MySQL's plain TEXT ends at 64 KB."""
+
+
+@compiles(_MediumText, "mysql", "mariadb")
+def _mysql_text(text: _MediumText, compiler: Any, **_: Any) -> str:
+    return "MEDIUMTEXT"
+
+
 class _Clob(String):
     """SQLAlchemy binds a `Text` in the national character set, which python-oracledb refuses where that is UTF8."""
 
@@ -63,4 +71,4 @@ Micros = BigInteger
 Id = BigInteger().with_variant(Integer, "sqlite")
 
 Summary = String(MAX_SUMMARY)
-LongText = Text().with_variant(mysql.MEDIUMTEXT(), "mysql", "mariadb").with_variant(_Clob(), "oracle")
+LongText = Text().with_variant(_MediumText(), "mysql", "mariadb").with_variant(_Clob(), "oracle")

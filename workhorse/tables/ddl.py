@@ -31,7 +31,8 @@ class Ddl:
 
     def add_index(self, index: Index, *, in_use: bool) -> list[str]:
         """With `in_use`, others may be writing to its table."""
-        return [self.spelled(CreateIndex(index))]
+        create, where = self.spelled(CreateIndex(index)), index.info.get(self.compiler.name)
+        return [f"{create} WHERE {where}" if where else create]
 
     def table_options(self) -> list[str]:
         """Returns the statements that follow the creation of the tables."""
@@ -106,6 +107,9 @@ def _is_concurrent(statement: str) -> bool:
 
 
 class MySQLDdl(Ddl):
+    def add_table(self, table: Table) -> list[str]:
+        return [f"{create}ENGINE=InnoDB CHARSET=utf8mb4" for create in super().add_table(table)]
+
     def add_index(self, index: Index, *, in_use: bool) -> list[str]:
         (create,) = super().add_index(index, in_use=in_use)
         return [f"{create} ALGORITHM=INPLACE LOCK=NONE" if in_use else create]

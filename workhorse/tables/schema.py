@@ -1,4 +1,7 @@
-"""The tables. docs/architecture.md explains how they work together."""
+"""The tables. docs/architecture.md explains how they work together.
+
+What only one server needs is in ddl.py. Given here, it would make every process import that server's dialect.
+"""
 
 from typing import Any
 
@@ -41,8 +44,6 @@ def const(value: str | int) -> ColumnElement[Any]:
 
 
 def _table(name: str, *items: SchemaItem, **options: Any) -> Table:
-    for flavour in ("mysql", "mariadb"):
-        options |= {f"{flavour}_engine": "InnoDB", f"{flavour}_charset": "utf8mb4"}
     return Table(f"workhorse_{name}", metadata, *items, **options)
 
 
@@ -124,23 +125,24 @@ for _name in ("sort_key", "perform_at", "priority", "retries", "timeout", "max_l
     jobs.append_constraint(CheckConstraint(f"typeof({_name}) IN ('integer', 'null')").ddl_if(dialect="sqlite"))
 
 
-def _job_index(name: str, columns: str, where: ColumnElement[bool] | None = None, unique: bool = False) -> Index:
+def _job_index(name: str, columns: str, where: str | None = None, *, unique: bool = False) -> Index:
+    """ddl.py adds the predicate, where the database has partial indexes."""
     indexed = [jobs.c[column] for column in columns.split()]
-    return Index(f"workhorse_jobs_{name}", *indexed, unique=unique, postgresql_where=where, sqlite_where=where)
+    return Index(f"workhorse_jobs_{name}", *indexed, unique=unique, info={"sqlite": where, "postgresql": where})
 
 
 by_phase = _job_index("by_phase", "phase sort_key id")
-by_lane = _job_index("by_lane", "phase lane priority id", jobs.c.phase == const(READY))
+by_lane = _job_index("by_lane", "phase lane priority id", f"phase = '{READY}'")
 # PostgreSQL drops a query's condition if the index's predicate implies it. Without "phase = 'ready'" it could not
 # descend by the first column, so the predicate names a second phase, which no job has.
-by_lane.dialect_options["postgresql"]["where"] = jobs.c.phase.in_([const(READY), const("never")])
-by_queue = _job_index("by_queue", "phase queue priority id", jobs.c.queue.is_not(None))
-by_slot = _job_index("by_slot", "slot_queue slot", jobs.c.slot_queue.is_not(None), unique=True)
-by_deadline = _job_index("by_deadline", "deadline", jobs.c.deadline.is_not(None))
-by_run = _job_index("by_run", "run_status schedule", jobs.c.run_status.is_not(None))
-by_member = _job_index("by_member", "member_status batch_id id", jobs.c.member_status.is_not(None))
-by_public_id = _job_index("by_public_id", "public_id id", jobs.c.public_id.is_not(None))
-by_parent = _job_index("by_parent", "parent_id id", jobs.c.parent_id.is_not(None))
+by_lane.info["postgresql"] = f"phase IN ('{READY}', 'never')"
+by_queue = _job_index("by_queue", "phase queue priority id", "queue IS NOT NULL")
+by_slot = _job_index("by_slot", "slot_queue slot", "slot_queue IS NOT NULL", unique=True)
+by_deadline = _job_index("by_deadline", "deadline", "deadline IS NOT NULL")
+by_run = _job_index("by_run", "run_status schedule", "run_status IS NOT NULL")
+by_member = _job_index("by_member", "member_status batch_id id", "member_status IS NOT NULL")
+by_public_id = _job_index("by_public_id", "public_id id", "public_id IS NOT NULL")
+by_parent = _job_index("by_parent", "parent_id id", "parent_id IS NOT NULL")
 
 # Apart from jobs, since a write to its row would fail a job's own transaction under snapshot isolation.
 attempts = _table(

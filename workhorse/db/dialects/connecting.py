@@ -23,7 +23,9 @@ NETWORK_TIMEOUT = 20
 
 
 class Connecting:
+    kind: ClassVar[Literal["sqlite", "mysql", "postgres", "oracle"]]
     title: ClassVar[str]
+    is_mariadb = False
     driver: ClassVar[str]
     install_hint: ClassVar[str]
     default_port: ClassVar[int | None] = None

@@ -9,8 +9,6 @@ from sqlalchemy import text
 
 from workhorse.db.bare_connection import BareConnection
 from workhorse.db.dialects.base import Dialect
-from workhorse.db.dialects.mysql import MySQL
-from workhorse.db.dialects.postgres import Postgres
 from workhorse.db.dialects.sqlite import SQLite
 
 Fault = Literal["disk_full", "read_only", "no_connections"]
@@ -60,6 +58,6 @@ def is_read_only(conn: BareConnection, sql: Dialect) -> bool:
     """Returns whether the database refuses the workers' writes. The reader's own lack of rights does not count."""
     if isinstance(sql, SQLite):
         return of_files(sql) == "read_only"
-    if isinstance(sql, MySQL):
+    if sql.kind == "mysql":
         return any(value != "OFF" for _, value in conn.execute(text(_MYSQL_SWITCHES)))
-    return isinstance(sql, Postgres) and bool(conn.scalar(text(_POSTGRES_IS_READ_ONLY)))
+    return sql.kind == "postgres" and bool(conn.scalar(text(_POSTGRES_IS_READ_ONLY)))

@@ -8,8 +8,6 @@ from sqlalchemy import text
 
 from workhorse.db.bare_connection import BareConnection
 from workhorse.db.dialects.base import Dialect
-from workhorse.db.dialects.mysql import MySQL
-from workhorse.db.dialects.postgres import Postgres
 from workhorse.db.dialects.sqlite import SQLite
 
 _WRITE_LOCK_BYTE = 120  # SQLite's writer locks this byte of the -shm file.
@@ -65,9 +63,9 @@ class LockWait(NamedTuple):
 
 def find(conn: BareConnection, sql: Dialect) -> list[LockWait]:
     """Returns the waits of the whole server, with each waiter's likeliest holder last. It may need a privilege."""
-    if isinstance(sql, MySQL):
+    if sql.kind == "mysql":
         query = _MARIADB if sql.is_mariadb else _MYSQL
-    elif isinstance(sql, Postgres):
+    elif sql.kind == "postgres":
         query = _POSTGRES
     else:
         return []
@@ -76,9 +74,9 @@ def find(conn: BareConnection, sql: Dialect) -> list[LockWait]:
 
 def holder_of_tables(conn: BareConnection, sql: Dialect) -> TableHolder | None:
     """Returns the session that has locked a whole table of ours on a server, if anybody is waiting for it just now."""
-    if isinstance(sql, MySQL) and conn.execute(text(_MYSQL_TABLES)).first():
+    if sql.kind == "mysql" and conn.execute(text(_MYSQL_TABLES)).first():
         return TableHolder("another session", "find it with SHOW PROCESSLIST, and KILL it")  # The server does not tell.
-    for pid, user, program in conn.execute(text(_POSTGRES_TABLES)) if isinstance(sql, Postgres) else ():
+    for pid, user, program in conn.execute(text(_POSTGRES_TABLES)) if sql.kind == "postgres" else ():
         who = f"session {pid} of {user}" + (f" ({program})" if program else "")
         return TableHolder(who, f"SELECT pg_terminate_backend({pid})")
     return None

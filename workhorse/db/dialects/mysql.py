@@ -46,6 +46,7 @@ _MARIADB_SETTINGS = f", idle_transaction_timeout = {IDLE_TRANSACTION}, in_predic
 
 
 class MySQL(Dialect):
+    kind = "mysql"
     title = "MySQL or MariaDB"
     driver = "mysql+pymysql"
     install_hint = 'pip install "PyMySQL[rsa]"'
@@ -70,7 +71,7 @@ class MySQL(Dialect):
     duplicate_codes = (1062,)
     read_only_codes = (1290, 1792, 1836)
     missing_table_code = 1146
-    is_mariadb = has_each = False
+    has_each = False
     _has_snapshot_isolation = False
 
     def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:

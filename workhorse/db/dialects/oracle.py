@@ -42,6 +42,7 @@ _NO_GRANT = 6550
 
 
 class Oracle(Dialect):
+    kind = "oracle"
     title = "Oracle"
     driver = "oracle+oracledb"
     install_hint = "pip install oracledb"

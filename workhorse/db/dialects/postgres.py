@@ -84,6 +84,7 @@ SELECT datconnlimit, (SELECT count(*) FROM pg_stat_activity WHERE datname = curr
 
 
 class Postgres(Dialect):
+    kind = "postgres"
     title = "PostgreSQL"
     driver = "postgresql+psycopg"
     install_hint = 'pip install "psycopg[binary]"'

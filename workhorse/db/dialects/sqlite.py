@@ -53,6 +53,7 @@ os.register_at_fork(before=_creating.acquire, after_in_parent=_creating.release,
 
 
 class SQLite(Dialect):
+    kind = "sqlite"
     title = "SQLite"
     driver = "sqlite+pysqlite"
     install_hint = "use a Python that was built with sqlite3"
