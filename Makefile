@@ -73,7 +73,7 @@ $(SERVERS)/%/fetched:
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 
 calm chaos silence: $(VENV)/installed

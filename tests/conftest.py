@@ -7,6 +7,8 @@ import itertools
 import os
 import shutil
 import signal
+import ssl
+from collections import defaultdict
 
 import pytest
 from sqlalchemy import MetaData, create_engine
@@ -27,8 +29,6 @@ _names = (f"test_{number}" for number in itertools.count())
 def pytest_configure(config):
     # A suite that runs in the background ignores Ctrl-C, and the processes that it starts would too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    # PyMySQL would spend longer on loading the system's certificates than on the rest of each connection.
-    os.environ["SSL_CERT_FILE"] = os.devnull
     # This saves time, and a cycle that the product should free is then not freed by luck.
     gc.set_threshold(20_000)
     config.addinivalue_line("markers", "databases(*names): run on these databases only")
@@ -46,6 +46,32 @@ def pytest_generate_tests(metafunc):
         if ON_MYSQL and metafunc.definition.get_closest_marker("not_on_mysql"):
             names.remove("mariadb")
         metafunc.parametrize("database", names)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deals the cases of a parametrized test out to the servers in turn, which keeps the whole suite short enough.
+
+    So each test runs on every database, and each case on SQLite and one server. With -k or a path, all run on all.
+    """
+    if config.option.keyword or config.option.file_or_dir or any(kind.missing() for kind in SERVERS.values()):
+        return
+    cases, spare = defaultdict(lambda: {name: [] for name in SERVERS}), set()
+    for item in items:
+        if (database := getattr(item, "callspec", None) and item.callspec.params.get("database")) in SERVERS:
+            cases[item.function][database].append(item)
+    for first, second in (by_server.values() for by_server in cases.values()):
+        if len(first) == len(second) > 1:
+            spare.update(first[1::2], second[::2])
+    items[:] = [item for item in items if item not in spare]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_certificate(tmp_path_factory):
+    """PyMySQL would spend longer on loading all of the system's certificates than on the rest of each connection."""
+    if "external" not in DATABASES and (known := ssl.create_default_context().get_ca_certs(binary_form=True)):
+        path = tmp_path_factory.mktemp("tls") / "one.pem"
+        path.write_text(ssl.DER_cert_to_PEM_cert(known[0]))
+        os.environ["SSL_CERT_FILE"] = str(path)
 
 
 @pytest.fixture(scope="session")

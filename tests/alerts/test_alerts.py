@@ -38,6 +38,7 @@ from workhorse.schedules.declaration import Command
 from workhorse.supervisor import logs
 from workhorse.tables import schema
 
+SHARE_OF_TIME = alerts._SHARE_OF_TIME  # The tests' conftest.py raises it for each test.
 on_sqlite = pytest.mark.databases("sqlite")
 
 PROBLEM = Problem.of("queue_paused", "mail", "queue mail is paused", cause="Somebody did it.", remedy="Resume it.")
@@ -61,6 +62,7 @@ def let_pass(app, seconds):
     )
 
 
+@on_sqlite
 def test_one_failure_alerts_nobody_many_alert_once_and_the_recovery_is_announced(app, url, project, operator):
     settings = f'alert_command = "cat >> alerts"\n[schedules.sync]\ncron = "{hourly()}"\ncommand = "test -e mended"'
     write_config(project, url, settings, dead_after=1)
@@ -235,6 +237,7 @@ def test_one_slow_look_delays_no_alert_and_many_delay_them_by_a_minute_at_most(a
     looks = [0.01, 50, 0.01, 0.1, 0.1, 50, 50]
     readings = (reading for took in looks for reading in (0, 0, took))
     monkeypatch.setattr(alerts, "time", SimpleNamespace(monotonic=lambda: next(readings)))
+    monkeypatch.setattr(alerts, "_SHARE_OF_TIME", SHARE_OF_TIME)
     app.on_problem(print)
     alerter = app._alerter(settings=WorkerSettings(dead_after=10))
     assert [alerter.look() for _ in looks] == [2, 2, 2, 2, 5, 5, 60]

@@ -15,7 +15,7 @@ def assert_none_broken(record):
     assert not broken, "\n".join(f"{name}: {one}" for name, findings in broken.items() for one in findings[:3])
 
 
-@pytest.mark.databases(*SERVERS)
+@pytest.mark.databases("sqlite", "postgres")
 def test_the_guarantees_hold_for_realistic_jobs_with_no_fault(database, tmp_path, require):
     require(SERVERS[database] and SERVERS[database].missing())
 

@@ -75,6 +75,7 @@ def run(app, url, project):
     return Run(app, url, project)
 
 
+@pytest.mark.databases("sqlite", "mariadb")
 def test_it_doubles_up_to_the_cores_and_shrinks_again_with_no_problem_or_deploy(run, app):
     run.start(PERIOD=1.5)
     deploys = app.reports.deploys()

@@ -12,7 +12,7 @@ def wait_until(predicate, timeout=30, what=""):
             what = what or getattr(predicate, "__qualname__", repr(predicate))
             raise AssertionError(f"waited {timeout} s in vain for {what} (last value: {value!r})")
         # A costly question is asked less often, or it would take the processor from the work that it waits for.
-        time.sleep(max(pause, min(5 * (time.thread_time() - used), 0.2)))
+        time.sleep(max(pause, min(8 * (time.thread_time() - used), 0.25)))
         pause, used = min(pause * 1.5, 0.05), time.thread_time()
     return value
 
