@@ -51,7 +51,7 @@ class Stalls:
 
     def _follow(self, worker: WorkerProcess, ticks: int) -> None:
         """It runs in a thread for as long as the stall lasts, since the database may hang."""
-        overdue_since: dict[int, float] = {}
+        suspected_since: dict[int, float] = {}
         while worker.record.ticks == ticks and worker.process.returncode is None:
             try:
                 in_threads, with_gil, may_be_the_loop = _watch_threads(worker)
@@ -60,9 +60,11 @@ class Stalls:
                 log.debug("%s: cannot tell why pid %s is stalled: %s", worker.seat, worker.pid, error)
                 time.sleep(_LOOK_EVERY)
                 continue
-            overdue_since = {id: overdue_since.get(id, now) for id in overdue}
-            suspects = with_gil | (overdue - in_threads if may_be_the_loop else set())
-            guilty = [id for id, since in overdue_since.items() if now - since > GRACE and id in suspects]
+            # One look can mislead. The thread with the GIL may happen to wake in it, and a job whose thread has just
+            # ended looks like an async one. So a job must be suspected in every look.
+            suspects = (overdue & with_gil) | (overdue - in_threads if may_be_the_loop else set())
+            suspected_since = {id: suspected_since.get(id, now) for id in suspects}
+            guilty = [id for id, since in suspected_since.items() if now - since > GRACE]
             if guilty and worker.record.ticks == ticks:
                 return self._kill(worker, guilty)
 
@@ -101,7 +103,8 @@ def _watch_threads(worker: WorkerProcess) -> tuple[set[int], set[int], bool]:
     busy = {one.id for one in process.threads() if one.user_time - before.get(one.id, 0) > _BUSY}
     asleep = {thread for thread, count in wakings.items() if _wakings(thread) == count}
     with_gil = {jobs[thread] for thread in busy & jobs.keys() or asleep}
-    return set(jobs.values()), with_gil, not with_gil or worker.record.loop_thread in busy
+    loop = worker.record.loop_thread
+    return set(jobs.values()), with_gil, loop in busy or bool(loop and not with_gil)
 
 
 def _wakings(thread: int) -> int | None:
