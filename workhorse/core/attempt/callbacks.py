@@ -60,7 +60,7 @@ class Callbacks:
             self._for_each([claim.id], lambda job: self._pass_on(error, msgspec.structs.replace(job, **then)))
 
     def expired(self, job_ids: Sequence[int]) -> None:
-        if self._registry.on_job_expired:
+        if job_ids and self._registry.on_job_expired:
             self._for_each(job_ids, lambda job: self._call(self._registry.on_job_expired, job, job))
 
     def check_lateness(self, job_id: int) -> None:
