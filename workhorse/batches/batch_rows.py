@@ -168,7 +168,6 @@ def _end(conn: Connection, id: int) -> None:
 
 def replace(conn: Connection, id: int, old: int, new: int) -> None:
     """Call it when a rerun replaces one of the batch's jobs. The rerun of `then` becomes the batch's `then`."""
-    lock(conn, [id])
     conn.execute(update(batches).where(batch.id == id, batch.then_id == old).values(then_id=new))
 
 

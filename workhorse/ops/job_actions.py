@@ -261,6 +261,7 @@ def rerun(conn: Connection, id: int, arguments: str, changes: dict[str, Any], ac
     public_id = conn.scalar(select(job.public_id).where(job.id == id))
     kept = [public_id] if public_id and _has_arguments(conn, id, arguments) else []
     options = msgspec.structs.replace(options, is_public=public_id is not None)
+    batch_rows.lock(conn, [target.batch_id] if target.batch_id else [])
     (new,) = NewJob(target.name, options, kept).insert(conn, [arguments])
     if not new.created:  # The refusal rolls back what the enqueue has done to that twin.
         raise Refused(key_is_held(target, new.id))
