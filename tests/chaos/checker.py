@@ -19,6 +19,7 @@ from workhorse.model.states import EXPIRED, FAILED, FINISHED, SUCCEEDED
 from workhorse.model.times import SECOND
 
 _LONGEST_EXCHANGE = 1  # Seconds, on a crowded machine.
+_DEADLOCK_AT_A_NEW_KEY = re.compile(r"Deadlock found.*INSERT INTO workhorse_debounce_keys", re.DOTALL)
 _FINAL_ERRORS = ("Fail", "PlannedRefusal")
 
 
@@ -345,7 +346,12 @@ def problems_are_true(record):
 def workers_stay_well(record):
     yield from record.complaints
     crashed = {(run.job_id, run.claim) for run in record.runs if "crashed" in run.events}
+    # On InnoDB, those who wait for a new key deadlock if its maker rolls back. That ends once a job has the key.
+    key_taken_at = min((row.created_at for row in record.rows.values() if row.debounce_key), default=-math.inf)
+    early = {(run.job_id, run.claim) for run in record.runs if run.began < key_taken_at}
     for (job_id, claim), ending in record.endings.items():
+        if (job_id, claim) in early and _DEADLOCK_AT_A_NEW_KEY.search(ending.error or ""):
+            continue
         is_planned = ending.error_type in (None, "PlannedFailure", "WorkerLost", "Retry", *_FINAL_ERRORS)
         is_planned |= ending.error_type == "JobTimeout" and record.rows[job_id].timeout is not None
         is_planned |= ending.error_type == "ProcessFailed" and (job_id, claim) in crashed

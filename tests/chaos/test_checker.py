@@ -182,6 +182,15 @@ def test_a_thread_may_run_on_after_a_forced_reset_or_a_lost_connection(record, e
     assert checker.violations(record) == {}
 
 
+@pytest.mark.parametrize(("key_taken_at", "is_excused"), [(1.1, True), (0.9, False)])
+def test_a_deadlock_at_a_key_is_excused_only_while_the_key_is_new(record, key_taken_at, is_excused):
+    error = "Deadlock found when trying to get lock\n[SQL: INSERT INTO workhorse_debounce_keys (name) VALUES (%s)]"
+    noted(record, "raised", ending=Ending("failed", "OperationalError", PID, error=error))
+    record.rows[3].debounce_key, record.rows[3].created_at = "total", key_taken_at
+
+    assert list(checker.violations(record)) == ([] if is_excused else ["workers_stay_well"])
+
+
 @pytest.mark.parametrize(("kind", "is_true"), [("worker_stalled", True), ("stuck", True), ("worker_dead", False)])
 def test_a_frozen_worker_may_be_called_stalled_but_not_dead(record, kind, is_true):
     record.freezes.append((PID, 18, 20))

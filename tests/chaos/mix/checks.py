@@ -94,7 +94,11 @@ def mixed_results_are_those_of_the_success(evidence):
 def mixed_attempts_are_within_their_retries(evidence):
     for id, runs in evidence.runs_of.items():
         retries, resets = evidence.facts(runs[0])["retries"], len(evidence.acts_on(id, "reset"))
-        if len({run.claim for run in runs}) < len(runs) or len(runs) > (retries + 1) * (resets + 1):
+        # An attempt that was lost with its worker may be given back, but never to a job without retries.
+        killed_at = evidence.record.killed_at
+        lost = sum(killed_at.get(run.pid, math.inf) < after.began for run, after in itertools.pairwise(runs))
+        most = (retries + 1) * (resets + 1) + (lost if retries else 0)
+        if len({run.claim for run in runs}) < len(runs) or len(runs) > most:
             yield f"job {id} has {retries} retries and was reset {resets} times, but its runs are {runs}"
 
 

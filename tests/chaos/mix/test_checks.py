@@ -149,6 +149,18 @@ def test_a_spoiled_record_fails_the_right_check_unless_an_act_explains_it(record
         assert broken(record) == []
 
 
+@pytest.mark.parametrize(("retries", "killed_at", "is_sound"), [(1, 4.5, True), (1, 6, False), (0, 3.7, False)])
+def test_a_lost_attempt_may_be_given_back_to_a_job_with_retries(record, retries, killed_at, is_sound):
+    mix, last = record.mix, retries + 2
+    mix.facts[3, 1]["retries"], mix.rows[3].claim, mix.writes[-1] = retries, last, (3, last)
+    for claim in range(2, last + 1):
+        mix.facts[3, claim] = mix.facts[3, 1]
+        mix.runs.append(Run(3, claim, PID, claim + 2, claim + 2.1, True))
+    record.killed_at[PID] = killed_at
+
+    assert broken(record) == ([] if is_sound else ["mixed_attempts_are_within_their_retries"])
+
+
 def test_a_rerun_before_the_batchs_end_does_not_excuse_a_late_member(record):
     """So it goes if the rerun leaves the batch."""
     mix = record.mix
