@@ -68,7 +68,7 @@ class SQLite(Dialect):
     )
     missing_table_code = "no such table"
     side_folder: Path
-    claims_by = "returning"
+    claims_by = "locking"  # The write lock covers the read, and this is faster than RETURNING.
     single_writer = True
     compares_pairs = True
 
