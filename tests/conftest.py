@@ -35,8 +35,14 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "not_on_mysql(reason): leave it out where MySQL runs in MariaDB's place")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Workers run full collections, which would otherwise walk every test module each time.
+def pytest_runtest_logstart():
+    """Keeps what earlier tests have left out of this one's collections.
+
+    A collection that walks all of it stops every thread for seconds on a crowded machine. A worker in this process
+    then looks stalled, and a test that expects no problem finds that one.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):
@@ -149,7 +155,7 @@ def copied_tables(database):
 @pytest.fixture
 def app(url, copied_tables):
     """With its tables, and with timings that keep tests short."""
-    app = Workhorse(url, polling_interval=0.1, dead_after=2, retry_delay=0.01, shutdown_timeout=20)
+    app = Workhorse(url, polling_interval=0.1, dead_after=4, retry_delay=0.01, shutdown_timeout=20)
     if not copied_tables:
         app.migrate()
     yield app
