@@ -282,7 +282,7 @@ class Worker:
             if overruns.given_up() and not beating.is_alive():
                 with contextlib.suppress(DatabaseError):  # Its row must say what those jobs fail with.
                     self._beat(poller)
-            self._heartbeat.close()
+            self._heartbeat.close(patient=not poller.running)  # A job that is left behind may have the lock itself.
             context.callbacks.close(self.settings.shutdown_timeout)
             log.info("worker %s stopped", context.label)
 

@@ -16,6 +16,7 @@ from workhorse.core.liveness.worker_rows import Identity, Profile
 from workhorse.db import forks
 from workhorse.db.connection import Connection
 from workhorse.db.database import PATIENCE, Contention
+from workhorse.db.dialects.base import LOCK_WAIT
 from workhorse.model.errors import DatabaseError
 
 log = logging.getLogger("workhorse.worker")
@@ -156,10 +157,19 @@ class Heartbeat:
         if self._conn is not None:
             self._conn.close()
 
-    def close(self) -> None:
-        """Removes the worker's row and frees its lock. If the row must stay, other workers later find it dead."""
+    def close(self, *, patient: bool = False) -> None:
+        """Removes the worker's row and frees its lock. If the row must stay, other workers later find it dead.
+
+        With `patient` it outwaits a lock, such as SQLite's write lock in another worker's job, so that an orderly stop
+        is not reported as a death.
+        """
+        give_up_at = time.monotonic() + (PATIENCE if patient else LOCK_WAIT)
         with contextlib.suppress(DatabaseError):
-            self._store.write(self._leave, patience=2)
+            while time.monotonic() < give_up_at:
+                self._store.sql.show_life(self.me.token)
+                with contextlib.suppress(Contention):
+                    self._store.write(self._leave, patience=self._dead_after * BEAT_EVERY)
+                    break
         self._disconnect()
         self._store.sql.release_presence(self.me.token)
 
